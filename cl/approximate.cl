@@ -1,0 +1,242 @@
+// Runs a predicate's steps (src/program/steps.rs) on the approximations.
+//
+// A work item holds 128 rows as two masks: those that surely pass and those that may. It counts
+// the first, and tells the host of the undecided rows, or of all that may pass. A tile with few
+// such rows lists them in order; a dense one sends its masks.
+//
+// Tunables:
+//   FIRST_PLANES  planes read before the first look whether any row is still tied with a bound
+//   LATER_PLANES  planes read between later looks
+
+#ifndef FIRST_PLANES
+#define FIRST_PLANES 11
+#define LATER_PLANES 3
+#endif
+
+typedef uint4 Mask;
+
+enum { RANGE, SET, COMPARISON, UNKNOWN, OPEN, CLOSE };
+// Step flags. The tie's number lies above them.
+enum { NEGATED = 1, TEST_FIRST = 2, TEST_LAST = 4, FIRST_UNDECIDED = 8, LAST_UNDECIDED = 16, TIE_SHIFT = 5 };
+enum { MANY_TIES = 7 };
+// Launch flags.
+enum { LIST_UNDECIDED = 1, LIST_SURE = 2, KEEP_MASK = 4 };
+
+typedef struct {
+  uint kind;
+  uint flags;
+  uint at;  // a range's planes, or the details of another test
+  uint count;
+  ulong first;  // a range's bounds, in the highest bits
+  ulong last;
+} Step;
+
+// The directory follows it: for each tile, where its rows are and how many.
+typedef struct {
+  uint sure;
+  uint records;
+  uint bitmap_words;
+  uint unused;
+} Header;
+
+typedef struct {
+  Mask sure;
+  Mask maybe;
+} Verdict;
+
+// Why rows are undecided, a mask for each bit of a record (src/cpu/refine.rs).
+typedef struct {
+  Mask sides[2];
+  Mask number[3];
+} Ties;
+
+INLINE bool has_rows(Mask mask) { return (mask.x | mask.y | mask.z | mask.w) != 0; }
+
+INLINE uint count_rows(Mask mask) {
+  mask = popcount(mask);
+  return mask.x + mask.y + mask.z + mask.w;
+}
+
+INLINE uint word_of(Mask mask, uint index) {
+  return index < 2 ? (index ? mask.y : mask.x) : (index == 2 ? mask.z : mask.w);
+}
+
+// The first `rows` rows of a work item.
+INLINE Mask first_rows(uint rows) {
+  Mask bits = sub_sat((Mask)rows, (Mask)(0, 32, 64, 96));
+  return select(((Mask)1 << bits) - 1, (Mask)~0u, bits >= 32);
+}
+
+INLINE void note_ties(Ties *ties, Mask rows, uint number) {
+  Mask again = rows & (ties->number[0] | ties->number[1] | ties->number[2]);
+  UNROLL for (int bit = 0; bit < 3; bit++) ties->number[bit] |= number >> bit & 1 ? rows : again;
+}
+
+typedef struct {
+  global const Mask *plane;
+  uint left;
+  ulong first, last;
+  Mask tied[2];
+  Mask outside;
+} RangeTest;
+
+// Asks for all `count` planes before it uses one, so that their latencies overlap. Past the last
+// plane, the rows' bits and the bounds' are zero, which changes nothing.
+INLINE void compare_planes(RangeTest *test, uint stride, int count) {
+  Mask bits[FIRST_PLANES];
+  UNROLL for (int i = 0; i < FIRST_PLANES; i++)
+    if (i < count) bits[i] = i < test->left ? test->plane[i * stride] : 0;
+  int first_bits = test->first >> 32, last_bits = test->last >> 32;
+  UNROLL for (int i = 0; i < FIRST_PLANES; i++) {
+    if (i >= count) continue;
+    uint first = (int)((uint)first_bits << i) >> 31, last = (int)((uint)last_bits << i) >> 31;
+    test->outside |= (test->tied[0] & first & ~bits[i]) | (test->tied[1] & ~last & bits[i]);
+    test->tied[0] &= ~(bits[i] ^ first);
+    test->tied[1] &= ~(bits[i] ^ last);
+  }
+  test->plane += count * stride;
+  test->left = sub_sat(test->left, (uint)count);
+  test->first <<= count;
+  test->last <<= count;
+}
+
+INLINE Verdict test_range(Step step, global const uint *planes, uint stride, uint word, Mask rows, Ties *ties) {
+  RangeTest test = {(global const Mask *)(planes + step.at + word), step.count, step.first, step.last};
+  test.tied[0] = step.flags & TEST_FIRST ? rows : 0;
+  test.tied[1] = step.flags & TEST_LAST ? rows : 0;
+  test.outside = 0;
+  if (step.count > 2 * LATER_PLANES) compare_planes(&test, stride / 4, FIRST_PLANES);
+  while (test.left && has_rows(test.tied[0] | test.tied[1])) compare_planes(&test, stride / 4, LATER_PLANES);
+
+  Verdict verdict = {~test.outside, ~test.outside};
+  if (step.flags & (FIRST_UNDECIDED | LAST_UNDECIDED)) {
+    Mask first = step.flags & FIRST_UNDECIDED ? test.tied[0] : 0, last = step.flags & LAST_UNDECIDED ? test.tied[1] : 0;
+    ties->sides[0] |= first;
+    ties->sides[1] |= last;
+    note_ties(ties, first | last, step.flags >> TIE_SHIFT);
+    verdict.sure &= ~(first | last);
+  }
+  return verdict;
+}
+
+INLINE Verdict test_values(Step step, global const uint *program, global const uint *planes, uint stride,
+                           uint word, Mask rows, Ties *ties) {
+  Verdict verdict = {(Mask)0, (Mask)~0u};
+#ifdef VALUE_TESTS
+  for (uint i = 0; i < 4 && step.kind != UNKNOWN; i++) {
+    uint wanted = word_of(rows, i);
+    uint2 passing = 0;
+    if (wanted && step.kind == SET) passing = test_set(AT(Set, step.at), program, planes, stride, word + i, wanted);
+    if (wanted && step.kind == COMPARISON) passing = test_comparison(AT(Comparison, step.at), program, planes, stride, word + i);
+    verdict.sure = (Mask)(verdict.sure.yzw, passing.x);
+    verdict.maybe = (Mask)(verdict.maybe.yzw, passing.y);
+  }
+#endif
+  note_ties(ties, rows & verdict.maybe & ~verdict.sure, MANY_TIES);
+  return verdict;
+}
+
+INLINE Verdict evaluate(Span span, global const uint *program, global const uint *planes, uint row, Ties *ties) {
+  Mask rows = first_rows(sub_sat(span.end_row, row));
+  Verdict all = {rows, rows}, outer[MAX_DEPTH];
+  uint depth = 0;
+  for (uint index = 0; index < span.step_count; index++) {
+    Step step = AT(Step, span.steps_at)[index];
+    Verdict next = all;
+    if (step.kind == OPEN) {
+      outer[depth++] = all;
+      all.sure = all.maybe;
+      continue;
+    } else if (step.kind == CLOSE) {
+      all = outer[--depth];
+    } else if (!has_rows(all.maybe)) {
+      continue;
+    } else if (step.kind == RANGE) {
+      next = test_range(step, planes, span.stride, row / 32, all.maybe, ties);
+    } else {
+      next = test_values(step, program, planes, span.stride, row / 32, all.maybe, ties);
+    }
+    // Negation swaps yes and no, and leaves undecided rows undecided.
+    all.sure &= step.flags & NEGATED ? ~next.maybe : next.sure;
+    all.maybe &= step.flags & NEGATED ? ~next.sure : next.maybe;
+  }
+  return all;
+}
+
+INLINE void write_records(global uint *records, uint row, Mask listed, Mask undecided, Ties ties) {
+  UNROLL for (uint i = 0; i < 4; i++) {
+    for (uint rest = word_of(listed, i); rest; rest &= rest - 1) {
+      uint bit = lowest_bit(rest), why = 0;
+      UNROLL for (int side = 0; side < 2; side++) why |= (word_of(ties.sides[side], i) >> bit & 1) << side;
+      UNROLL for (int digit = 0; digit < 3; digit++) why |= (word_of(ties.number[digit], i) >> bit & 1) << (2 + digit);
+      *records++ = (row + 32 * i + bit) | (word_of(undecided, i) >> bit & 1 ? why << ROW_BITS : 0);
+    }
+  }
+}
+
+// What does not fit `record_room` or `bitmap_room` is only counted, and the host asks again.
+KERNEL approximate(global const uint *restrict planes, global const uint *restrict program, global uint *out,
+                   uint spans_at, uint span_count, uint flags, uint header_at, uint masks_at, uint dense_rows,
+                   uint records_at, uint record_room, uint bitmaps_at, uint bitmap_room) {
+  local uint counts[GROUP], sixteens[GROUP / 16], tile_start, tile_rows, group_sure;
+  global Header *header = (global Header *)(out + header_at);
+  const uint item = get_local_id(0);
+  const bool two_bitmaps = (flags & LIST_SURE) && (flags & LIST_UNDECIDED);
+  uint sure = 0;
+  if (item == 0) group_sure = 0;
+
+  EACH_TILE(tile, AT(Span, spans_at), span_count) {
+    Span span = span_of(tile, AT(Span, spans_at), span_count);
+    uint row = first_row_of(tile, span) + item * ITEM_ROWS;
+    Ties ties = {{(Mask)0, (Mask)0}, {(Mask)0, (Mask)0, (Mask)0}};
+    Verdict verdict = evaluate(span, program, planes, row, &ties);
+    sure += count_rows(verdict.sure);
+    if (flags & KEEP_MASK) ((global Mask *)(out + masks_at))[tile * GROUP + item] = verdict.sure;
+
+    if (flags & (LIST_UNDECIDED | LIST_SURE)) {
+      Mask undecided = verdict.maybe & ~verdict.sure, listed = flags & LIST_SURE ? verdict.maybe : undecided;
+      // A prefix sum in two levels keeps the records in row order.
+      counts[item] = count_rows(listed);
+      barrier(CLK_LOCAL_MEM_FENCE);
+      if (item < GROUP / 16) {
+        uint before = 0;
+        UNROLL for (uint i = 0; i < 16; i++) {
+          uint count = counts[item * 16 + i];
+          counts[item * 16 + i] = before;
+          before += count;
+        }
+        sixteens[item] = before;
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
+      if (item == 0) {
+        uint total = 0;
+        UNROLL for (uint i = 0; i < GROUP / 16; i++) {
+          uint count = sixteens[i];
+          sixteens[i] = total;
+          total += count;
+        }
+        uint start = 0;
+        if (total > dense_rows) start = atomic_add(&header->bitmap_words, TILE_WORDS << two_bitmaps);
+        else if (total) start = atomic_add(&header->records, total);
+        ((global uint2 *)(header + 1))[tile] = (uint2)(start, total);
+        tile_start = start;
+        tile_rows = total;
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
+      if (tile_rows > dense_rows) {
+        if (tile_start + (TILE_WORDS << two_bitmaps) <= bitmap_room) {
+          global Mask *bitmap = (global Mask *)(out + bitmaps_at + tile_start);
+          bitmap[item] = listed;
+          if (two_bitmaps) bitmap[GROUP + item] = undecided;
+        }
+      } else if (tile_start + tile_rows <= record_room) {
+        write_records(out + records_at + tile_start + sixteens[item / 16] + counts[item], row, listed, undecided, ties);
+      }
+    }
+  }
+
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (sure) atomic_add(&group_sure, sure);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (item == 0 && group_sure) atomic_add(&header->sure, group_sure);
+}

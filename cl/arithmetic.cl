@@ -1,0 +1,30 @@
+// The operators of src/program/aggregation.rs. Floats travel as the bits of a double.
+
+INLINE ulong word_add(ulong a, ulong b) { return a + b; }
+INLINE ulong word_multiply(ulong a, ulong b) { return a * b; }
+INLINE ulong word_divide(ulong a, ulong b) { return b ? a / b : 0; }
+INLINE ulong word_minimum(ulong a, ulong b) { return min(a, b); }
+INLINE ulong word_and(ulong a, ulong b) { return a & b; }
+
+#ifdef FLOATS
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+// A fused multiply-add rounds once where the host rounds twice.
+#pragma OPENCL FP_CONTRACT OFF
+
+// Maps a double's bits to an integer in the same order, and back.
+INLINE ulong flip_negative(ulong bits) { return bits ^ (ulong)((long)bits >> 63) >> 1; }
+
+INLINE ulong float_add(ulong a, ulong b) { return as_ulong(as_double(a) + as_double(b)); }
+INLINE ulong float_subtract(ulong a, ulong b) { return as_ulong(as_double(a) - as_double(b)); }
+INLINE ulong float_multiply(ulong a, ulong b) { return as_ulong(as_double(a) * as_double(b)); }
+INLINE ulong float_divide(ulong a, ulong b) { return as_ulong(as_double(a) / as_double(b)); }
+INLINE ulong float_from_signed(ulong a, ulong unused) { return as_ulong((double)(long)a); }
+INLINE ulong float_from_unsigned(ulong a, ulong unused) { return as_ulong((double)a); }
+INLINE ulong float_from_key64(ulong a, ulong unused) { return flip_negative(a); }
+INLINE ulong float_to_single(ulong a, ulong unused) { return as_ulong((double)(float)as_double(a)); }
+INLINE ulong float_to_key(ulong a, ulong unused) { return flip_negative(a); }
+
+INLINE ulong float_from_key32(ulong a, ulong unused) {
+  return as_ulong((double)as_float((uint)a ^ (uint)((int)a >> 31) >> 1));
+}
+#endif

@@ -1,0 +1,215 @@
+//! Between Arrow values and integer keys, for each type that decomposes.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{
+    Array, ArrayData, ArrayRef, AsArray, BooleanArray, UInt16Array, make_array, new_null_array,
+};
+use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
+use datafusion::arrow::compute::{cast, take};
+use datafusion::arrow::datatypes::{DataType, i256};
+use datafusion::arrow::error::ArrowError;
+use datafusion::common::ScalarValue;
+use fearless_simd::{Simd, dispatch};
+use fearless_simd_macros::simd;
+
+use super::chunk::{Chunk, Integer};
+use super::dictionary::{Dictionary, MAX_STRINGS};
+use super::{Encoding, SIMD};
+
+/// How a type's values are stored. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Layout {
+    Signed(usize),
+    Unsigned(usize),
+    Float(usize),
+    Boolean,
+    Text,
+}
+
+impl Layout {
+    /// `None` for a type that does not decompose.
+    pub fn of(data_type: &DataType) -> Option<Self> {
+        use DataType::*;
+        Some(match data_type {
+            Boolean => Self::Boolean,
+            Utf8 | LargeUtf8 | Utf8View => Self::Text,
+            Dictionary(_, values) if values.is_string() => Self::Text,
+            Float32 | Float64 => Self::Float(data_type.primitive_width()?),
+            Float16 | Interval(_) => return None,
+            _ if data_type.is_unsigned_integer() => Self::Unsigned(data_type.primitive_width()?),
+            _ => Self::Signed(data_type.primitive_width()?),
+        })
+    }
+}
+
+/// Runs `$body` with `$native` naming the integer type that is as wide as `$layout`'s values.
+macro_rules! with_integer {
+    ($layout:expr, $native:ident => $body:expr) => {
+        with_integer!(@arms $layout, $native, $body,
+            Layout::Unsigned(1) => u8, Layout::Unsigned(2) => u16, Layout::Unsigned(4) => u32,
+            Layout::Unsigned(_) => u64, Layout::Signed(1) => i8, Layout::Signed(2) => i16,
+            Layout::Signed(4) | Layout::Float(4) => i32, Layout::Signed(8) | Layout::Float(_) => i64,
+            Layout::Signed(16) => i128, _ => i256)
+    };
+    (@arms $layout:expr, $native:ident, $body:expr, $($pattern:pat => $type:ty),*) => {
+        match $layout {
+            $($pattern => {
+                type $native = $type;
+                $body
+            })*
+        }
+    };
+}
+
+/// Maps a float's bits to an integer in IEEE 754 total order, and back.
+#[inline(always)]
+fn flip_negative<T: Integer>(bits: T) -> T {
+    let word = bits.low_word() as i64;
+    let magnitude = i64::MAX >> (64 - 8 * size_of::<T>().min(8));
+    T::from_key((word ^ ((word >> 63) & magnitude)).into())
+}
+
+/// The key of a `Float64`.
+#[inline(always)]
+pub(crate) fn float_key(value: f64) -> i64 {
+    flip_negative(value.to_bits() as i64)
+}
+
+/// The value of a float key; `bytes` is the size of its type.
+#[inline(always)]
+pub(crate) fn float_from_key(key: i64, bytes: usize) -> f64 {
+    if bytes == 4 {
+        f32::from_bits(flip_negative(key as i32) as u32).into()
+    } else {
+        f64::from_bits(flip_negative(key) as u64)
+    }
+}
+
+/// The key of a scalar, clamped to `i128`. `None` for NULL, strings and other types.
+pub(crate) fn scalar_key(value: &ScalarValue) -> Option<i128> {
+    use ScalarValue::*;
+    match *value {
+        Boolean(v) => v.map(i128::from),
+        Int8(v) => v.map(i128::from),
+        Int16(v) => v.map(i128::from),
+        Int32(v) | Date32(v) | Time32Second(v) | Time32Millisecond(v) | Decimal32(v, ..) => v.map(i128::from),
+        Int64(v) | Date64(v) | Time64Microsecond(v) | Time64Nanosecond(v) | Decimal64(v, ..) => v.map(i128::from),
+        TimestampSecond(v, _) | TimestampMillisecond(v, _) => v.map(i128::from),
+        TimestampMicrosecond(v, _) | TimestampNanosecond(v, _) => v.map(i128::from),
+        DurationSecond(v) | DurationMillisecond(v) | DurationMicrosecond(v) | DurationNanosecond(v) => {
+            v.map(i128::from)
+        }
+        UInt8(v) => v.map(i128::from),
+        UInt16(v) => v.map(i128::from),
+        UInt32(v) => v.map(i128::from),
+        UInt64(v) => v.map(i128::from),
+        Decimal128(v, ..) => v,
+        Decimal256(v, ..) => v.map(|v| v.clamp(i256::from_i128(i128::MIN), i256::from_i128(i128::MAX)).as_i128()),
+        Float32(v) => v.map(|v| flip_negative(v.to_bits() as i32).into()),
+        Float64(v) => v.map(|v| float_key(v).into()),
+        _ => None,
+    }
+}
+
+/// An array of any type but strings from its keys, which wrap where the type is too narrow.
+pub(crate) fn array_from_keys(
+    data_type: &DataType,
+    keys: impl ExactSizeIterator<Item = i128>,
+    nulls: Option<NullBuffer>,
+) -> Result<ArrayRef, ArrowError> {
+    let rows = keys.len();
+    let values = match Layout::of(data_type) {
+        Some(Layout::Boolean) => {
+            let values: BooleanBuffer = keys.map(|key| key != 0).collect();
+            return Ok(Arc::new(BooleanArray::new(values, nulls)));
+        }
+        None | Some(Layout::Text) => return Err(ArrowError::InvalidArgumentError(format!("{data_type} has no keys"))),
+        Some(layout) => {
+            with_integer!(layout, T => dispatch!(*SIMD, simd => values_from_keys::<_, T>(simd, layout, keys)))
+        }
+    };
+    Ok(make_array(ArrayData::builder(data_type.clone()).len(rows).add_buffer(values).nulls(nulls).build()?))
+}
+
+#[simd]
+fn values_from_keys<S: Simd, T: Integer>(_: S, layout: Layout, keys: impl ExactSizeIterator<Item = i128>) -> Buffer {
+    let mut values = vec![T::default(); keys.len()];
+    for (value, key) in values.iter_mut().zip(keys) {
+        *value = T::from_key(key);
+    }
+    if let Layout::Float(_) = layout {
+        values.iter_mut().for_each(|value| *value = flip_negative(*value));
+    }
+    values.into()
+}
+
+/// Converts one column of a table.
+pub(crate) struct Codec {
+    data_type: DataType,
+    layout: Layout,
+    dictionary: Option<Dictionary>,
+}
+
+impl Codec {
+    /// `None` for a type that does not decompose.
+    pub fn new(data_type: &DataType) -> Option<Self> {
+        let layout = Layout::of(data_type)?;
+        let dictionary = (layout == Layout::Text).then(|| match data_type {
+            DataType::Dictionary(key, values) => {
+                // Any batch of ours must fit the key type.
+                let key_bits = 8 * key.primitive_width().unwrap_or(1).min(4) - usize::from(key.is_signed_integer());
+                Dictionary::new(values.as_ref().clone(), MAX_STRINGS.min(1 << key_bits.min(16)))
+            }
+            _ => Dictionary::new(data_type.clone(), MAX_STRINGS),
+        });
+        Some(Self { data_type: data_type.clone(), layout, dictionary })
+    }
+
+    /// `None` where the array's values need more than 64 bits, or overflow the dictionary.
+    pub(super) fn chunk(&self, array: &dyn Array) -> Option<Chunk> {
+        if let Some(dictionary) = &self.dictionary {
+            let (_, numbers, nulls) = dictionary.intern(array)?.into_parts();
+            return Chunk::new(&numbers, nulls);
+        }
+        let nulls = array.nulls().cloned();
+        if let Some(booleans) = array.as_boolean_opt() {
+            return Chunk::new(&booleans.values().iter().map(u8::from).collect(), nulls);
+        }
+        let data = array.to_data();
+        with_integer!(self.layout, T => {
+            let values = ScalarBuffer::<T>::new(data.buffers()[0].clone(), data.offset(), data.len());
+            match self.layout {
+                Layout::Float(_) => Chunk::new(&values.iter().map(|&bits| flip_negative(bits)).collect(), nulls),
+                _ => Chunk::new(&values, nulls),
+            }
+        })
+    }
+
+    /// The values of `codes`.
+    pub fn array(&self, encoding: &Encoding, codes: &[u64], nulls: Option<NullBuffer>) -> Result<ArrayRef, ArrowError> {
+        let Encoding { base, step, .. } = *encoding;
+        let Some(dictionary) = &self.dictionary else {
+            return match step {
+                1 => array_from_keys(&self.data_type, codes.iter().map(|&code| base + i128::from(code)), nulls),
+                _ => array_from_keys(
+                    &self.data_type,
+                    codes.iter().map(|&code| base + i128::from(code.wrapping_mul(step))),
+                    nulls,
+                ),
+            };
+        };
+        let values = dictionary.values()?;
+        if values.is_empty() {
+            return Ok(new_null_array(&self.data_type, codes.len()));
+        }
+        let numbers = codes.iter().map(|&code| encoding.key(code) as u16).collect();
+        let numbers = UInt16Array::new(numbers, nulls);
+        if !matches!(self.data_type, DataType::Dictionary(..)) {
+            return take(&values, &numbers, None);
+        }
+        // Only the strings in use: a cast above us converts a dictionary's unused values too.
+        let keyed = datafusion::arrow::array::DictionaryArray::try_new(numbers, values)?;
+        cast(&arrow_select::dictionary::garbage_collect_dictionary(&keyed)?, &self.data_type)
+    }
+}

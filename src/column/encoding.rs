@@ -1,0 +1,101 @@
+//! The map between keys and dense unsigned codes.
+
+/// Bits needed to write `value`.
+pub(crate) fn bits_for(value: u64) -> u32 {
+    u64::BITS - value.leading_zeros()
+}
+
+/// A word with its lowest `bits` bits set.
+pub(crate) fn low_bits(bits: u32) -> u64 {
+    u64::MAX.unbounded_shr(u64::BITS - bits)
+}
+
+pub(super) fn gcd(mut a: u64, mut b: u64) -> u64 {
+    while b != 0 {
+        (a, b) = (b, a % b);
+    }
+    a
+}
+
+/// `key = base + code * step` for codes up to `max_code`. The keys span less than 2^64.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Encoding {
+    pub base: i128,
+    pub step: u64,
+    pub max_code: u64,
+}
+
+impl Encoding {
+    /// The encoding of one key alone.
+    pub const fn constant(key: i128) -> Self {
+        Self { base: key, step: 1, max_code: 0 }
+    }
+
+    /// The narrowest encoding that holds the keys of both, if 64 bits are enough.
+    pub fn union(self, other: Self) -> Option<Self> {
+        let base = self.base.min(other.base);
+        let span = u64::try_from(self.max_key().max(other.max_key()).checked_sub(base)?).ok()?;
+        let steps = [self, other].map(|part| if part.max_code == 0 { 0 } else { part.step });
+        let step = gcd(gcd(steps[0], steps[1]), self.base.abs_diff(other.base) as u64).max(1);
+        Some(Self { base, step, max_code: span / step })
+    }
+
+    pub fn width(&self) -> u32 {
+        bits_for(self.max_code)
+    }
+
+    pub fn key(&self, code: u64) -> i128 {
+        self.base + i128::from(code * self.step)
+    }
+
+    pub fn max_key(&self) -> i128 {
+        self.key(self.max_code)
+    }
+
+    /// The first and last code whose key lies in `first..=last`, if there is any.
+    pub fn codes_between(&self, first: i128, last: i128) -> Option<(u64, u64)> {
+        let (first, last) = (first.max(self.base), last.min(self.max_key()));
+        if first > last {
+            return None;
+        }
+        let (first, last) = ((first - self.base) as u64, (last - self.base) as u64);
+        if self.step == 1 {
+            return Some((first, last));
+        }
+        Some((first.div_ceil(self.step), last / self.step)).filter(|(first, last)| first <= last)
+    }
+
+    /// This encoding with the codes of `wider` as its keys. `wider` is a union that includes it.
+    pub fn within(&self, wider: &Self) -> Self {
+        let base = (self.base - wider.base) as u64 / wider.step;
+        Self { base: base.into(), step: (self.step / wider.step).max(1), max_code: self.max_code }
+    }
+}
+
+/// Division by a constant that is known to divide, at the cost of one multiplication.
+#[derive(Clone, Copy)]
+pub(super) struct ExactDivisor {
+    shift: u32,
+    inverse: u64,
+    max_quotient: u64,
+}
+
+impl ExactDivisor {
+    pub fn new(divisor: u64) -> Self {
+        let shift = divisor.trailing_zeros();
+        let odd = divisor >> shift;
+        // Each Newton step doubles the correct bits of the inverse modulo 2^64, from three.
+        let inverse = (0..5).fold(odd, |x, _| x.wrapping_mul(2u64.wrapping_sub(odd.wrapping_mul(x))));
+        Self { shift, inverse, max_quotient: u64::MAX / divisor }
+    }
+
+    #[inline(always)]
+    pub fn divide(&self, multiple: u64) -> u64 {
+        multiple.wrapping_mul(self.inverse).rotate_right(self.shift)
+    }
+
+    #[inline(always)]
+    pub fn divides(&self, value: u64) -> bool {
+        self.divide(value) <= self.max_quotient
+    }
+}

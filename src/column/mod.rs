@@ -1,0 +1,26 @@
+//! Codes and planes: Arrow arrays in, the same arrays out.
+//!
+//! ```text
+//! value --Codec--> key --Encoding--> code --transpose--> planes
+//! ```
+//!
+//! A *key* is an integer that orders like its value (for strings, a dictionary position).
+
+mod chunk;
+mod codec;
+mod dictionary;
+mod encoding;
+mod planes;
+mod segment;
+mod transpose;
+
+use std::sync::LazyLock;
+
+pub(crate) use codec::{Codec, Layout, array_from_keys, float_from_key, float_key, scalar_key};
+pub(crate) use encoding::{Encoding, bits_for, low_bits};
+pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};
+pub(crate) use segment::{CodedColumn, Column, Lot, SEGMENT_ROWS, Segment};
+pub(crate) use transpose::{LineCodes, decode_line};
+
+/// The best instruction set of this CPU.
+pub(crate) static SIMD: LazyLock<fearless_simd::Level> = LazyLock::new(fearless_simd::Level::new);

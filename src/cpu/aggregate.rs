@@ -1,0 +1,204 @@
+//! Runs an [`Aggregation`] on chosen rows, a vector of words at a time.
+
+use std::sync::Arc;
+
+use fearless_simd::{Simd, dispatch};
+use fearless_simd_macros::simd;
+
+use super::{Mask, Rows, SegmentView, evaluate, gather};
+use crate::column::{LINE_ROWS, SIMD, low_bits};
+use crate::program::{Aggregation, Approximation, Fold, Node, Step, Totals};
+
+/// Rows computed at a time, so that all nodes' words stay in cache.
+const VECTOR_ROWS: usize = 2 * LINE_ROWS;
+
+/// With few groups, neighbouring rows update separate copies of the totals, or they would wait for each other.
+const COPIES: usize = 4;
+const MAX_COPIED_CELLS: usize = 256;
+
+/// One thread's totals and working memory.
+pub(crate) struct Aggregator {
+    program: Arc<Aggregation>,
+    copies: usize,
+    totals: Totals,
+    words: Vec<Vec<u64>>,
+    /// For each condition and row, all ones or zero.
+    conditions: Vec<Vec<u64>>,
+    /// Where each row's totals start.
+    cells: Vec<u32>,
+}
+
+impl Aggregator {
+    pub fn new(program: &Arc<Aggregation>) -> Self {
+        let few = program.group.is_some() && program.groups * program.slots.len() <= MAX_COPIED_CELLS;
+        let copies = if few { COPIES } else { 1 };
+        Self {
+            program: Arc::clone(program),
+            copies,
+            totals: Totals::new(program.groups * copies, program.slots.len()),
+            words: vec![Vec::new(); program.nodes.len()],
+            conditions: vec![Vec::new(); program.conditions.len()],
+            cells: Vec::new(),
+        }
+    }
+
+    /// `conditions` are the program's, bound to the segment. `approximations` matter to an approximate program only.
+    pub fn add(
+        &mut self,
+        segment: SegmentView,
+        conditions: &[Option<Vec<Step>>],
+        approximations: &[Approximation],
+        rows: Rows,
+    ) {
+        for rows in rows.split(VECTOR_ROWS) {
+            for (flags, steps) in self.conditions.iter_mut().zip(conditions) {
+                flag_rows(steps.as_deref(), segment, &rows, flags);
+            }
+            dispatch!(*SIMD, simd => self.compute(simd, segment, approximations, &rows));
+            dispatch!(*SIMD, simd => self.accumulate(simd, rows.count()));
+        }
+    }
+
+    #[simd]
+    fn compute<S: Simd>(&mut self, _: S, segment: SegmentView, approximations: &[Approximation], rows: &Rows) {
+        let count = rows.count();
+        for (index, node) in self.program.nodes.iter().enumerate() {
+            let (inputs, [words, ..]) = self.words.split_at_mut(index) else { continue };
+            words.resize(count, 0);
+            match *node {
+                Node::Rank { column } => {
+                    gather(&segment.data.coded(column).planes, rows, words);
+                    if self.program.approximate {
+                        let known = !low_bits(approximations[column].residual_bits());
+                        words.iter_mut().for_each(|word| *word &= known);
+                    }
+                    let ranks = segment.facts[column].ranks;
+                    if (ranks.step, ranks.base) != (1, 0) {
+                        words
+                            .iter_mut()
+                            .for_each(|word| *word = word.wrapping_mul(ranks.step).wrapping_add(ranks.base as u64));
+                    }
+                }
+                Node::Constant(value) => words.fill(value),
+                Node::Affine { input, scale: 1, offset } => {
+                    map(words, &inputs[input], |word| word.wrapping_add(offset))
+                }
+                Node::Affine { input, scale, offset } => {
+                    map(words, &inputs[input], |word| word.wrapping_mul(scale).wrapping_add(offset))
+                }
+                Node::Apply(operator, left, right) => operator.apply(&inputs[left], &inputs[right], words),
+                Node::Lookup { input, ref table } => map(words, &inputs[input], |word| table[word as usize].into()),
+                Node::Choose { condition, then, otherwise } => {
+                    let choices = inputs[then].iter().zip(&inputs[otherwise]);
+                    for ((word, flag), (then, otherwise)) in
+                        words.iter_mut().zip(&self.conditions[condition]).zip(choices)
+                    {
+                        *word = (then & flag) | (otherwise & !flag);
+                    }
+                }
+            }
+        }
+    }
+
+    #[simd]
+    fn accumulate<S: Simd>(&mut self, _: S, count: usize) {
+        let Aggregation { slots, group, groups, .. } = &*self.program;
+        if let Some(group) = *group {
+            self.cells.resize(count, 0);
+            let (stride, last_copy) = (slots.len() as u32, self.copies as u32 - 1);
+            for ((cell, &group), row) in self.cells.iter_mut().zip(&self.words[group]).zip(0u32..) {
+                *cell = ((row & last_copy) * *groups as u32 + group as u32) * stride;
+            }
+        }
+        let mut masked = Vec::new();
+        for (index, slot) in slots.iter().enumerate() {
+            // A row that fails the condition contributes zero, which every fold ignores.
+            let words = match (slot.fold.input(), slot.condition) {
+                (Some(input), None) => &self.words[input],
+                (input, condition) => {
+                    masked.clear();
+                    match input {
+                        Some(input) => masked.extend_from_slice(&self.words[input]),
+                        None => masked.resize(count, 1),
+                    }
+                    let flags = condition.map_or(&[][..], |condition| &self.conditions[condition]);
+                    masked.iter_mut().zip(flags).for_each(|(word, flag)| *word &= flag);
+                    &masked
+                }
+            };
+            let totals = &mut self.totals.cells[index..];
+            match (group, slot.fold) {
+                (None, fold) => totals[0] = fold.merge(totals[0], reduce(fold, words)),
+                // Spelled out so that each loop is compiled for its own fold.
+                (_, Fold::Count | Fold::Sum(_)) => scatter(Fold::Count, totals, &self.cells, words),
+                (_, Fold::Max(input)) => scatter(Fold::Max(input), totals, &self.cells, words),
+                (_, Fold::FloatSum(input)) => scatter(Fold::FloatSum(input), totals, &self.cells, words),
+            }
+        }
+    }
+
+    /// For adding in totals from elsewhere. The groups come first in it.
+    pub fn totals(&mut self) -> &mut Totals {
+        &mut self.totals
+    }
+
+    pub fn finish(mut self) -> Totals {
+        let size = self.totals.cells.len() / self.copies;
+        let (first, copies) = self.totals.cells.split_at_mut(size);
+        copies.chunks(size).for_each(|copy| Totals::merge(first, copy, &self.program.slots));
+        self.totals.cells.truncate(size);
+        self.totals
+    }
+}
+
+#[inline(always)]
+fn map(results: &mut [u64], inputs: &[u64], function: impl Fn(u64) -> u64) {
+    for (result, &input) in results.iter_mut().zip(inputs) {
+        *result = function(input);
+    }
+}
+
+#[inline(always)]
+fn scatter(fold: Fold, totals: &mut [u128], cells: &[u32], words: &[u64]) {
+    for (&cell, &word) in cells.iter().zip(words) {
+        let total = &mut totals[cell as usize];
+        *total = fold.merge(*total, word.into());
+    }
+}
+
+#[inline(always)]
+fn reduce(fold: Fold, words: &[u64]) -> u128 {
+    match fold {
+        Fold::Count | Fold::Sum(_) => {
+            // The halves of a vector's words cannot overflow, so their sums need no carry.
+            let (mut low, mut high) = (0u64, 0u64);
+            for word in words {
+                (low, high) = (low + (word & 0xFFFF_FFFF), high + (word >> 32));
+            }
+            u128::from(low) + (u128::from(high) << 32)
+        }
+        Fold::Max(_) => words.iter().fold(0, |max, &word| word.max(max)).into(),
+        Fold::FloatSum(_) => {
+            let mut lanes = [0.0; 16];
+            for words in words.chunks(lanes.len()) {
+                lanes.iter_mut().zip(words).for_each(|(lane, &word)| *lane += f64::from_bits(word));
+            }
+            lanes.iter().sum::<f64>().to_bits().into()
+        }
+    }
+}
+
+/// Replaces `flags` by all ones for each of `rows` that passes `steps`, and zero for the others.
+fn flag_rows(steps: Option<&[Step]>, segment: SegmentView, rows: &Rows, flags: &mut Vec<u64>) {
+    flags.clear();
+    let Some(steps @ [_, ..]) = steps else {
+        return flags.resize(rows.count(), if steps.is_some() { u64::MAX } else { 0 });
+    };
+    let list = rows.to_list();
+    let mut passing = match rows {
+        Rows::Masked(mask) => mask.clone(),
+        Rows::Listed(list) => Mask::of(list),
+    };
+    evaluate(steps, segment, &mut passing);
+    flags.extend(list.iter().map(|&row| u64::from(passing.contains(row)).wrapping_neg()));
+}

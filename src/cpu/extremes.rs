@@ -1,0 +1,56 @@
+//! Finds the rows that sort first by narrowing them down plane by plane.
+
+use super::{Mask, Rows, gather};
+use crate::column::{CodedColumn, Line};
+
+/// A sort order on one column.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Order {
+    pub column: usize,
+    pub descending: bool,
+    pub nulls_first: bool,
+}
+
+/// The codes, `None` for NULL, of the `k` rows of `mask` that sort first and of a few more.
+/// The second result is how many further rows tie with the last of them.
+pub(crate) fn best_codes(column: &CodedColumn, order: Order, mut mask: Mask, k: usize) -> (Vec<Option<u64>>, usize) {
+    let (first_line, lines) = (mask.first_line, mask.lines.len());
+    let mut best = Vec::new();
+    // `mask` holds the rows that tie for the places left.
+    let mut narrow = |mask: &mut Mask, plane: &[Line], ones_first: bool| {
+        let flip = if ones_first { 0 } else { u32::MAX };
+        let mut better = mask.clone();
+        better.combine(&plane[first_line..][..lines], |row, bit| row & (bit ^ flip));
+        if best.len() + better.count() >= k {
+            *mask = better;
+        } else {
+            better.append_to(&mut best);
+            mask.combine(&better.lines, |row, taken| row & !taken);
+        }
+    };
+    if let Some(validity) = &column.validity {
+        narrow(&mut mask, validity.plane(0), !order.nulls_first);
+    }
+    for plane in 0..column.planes.width() {
+        if mask.count() <= k + 32 {
+            break;
+        }
+        narrow(&mut mask, column.planes.plane(plane), order.descending);
+    }
+    let tied = mask.count();
+    for (index, line) in mask.lines.iter().enumerate() {
+        if best.len() < 2 * k + 32 {
+            Mask { first_line: first_line + index, lines: vec![*line] }.append_to(&mut best);
+        }
+    }
+    best.sort_unstable();
+    let (rows, mut codes, mut valid) = (Rows::Listed(best), Vec::new(), Vec::new());
+    gather(&column.planes, &rows, &mut codes);
+    if let Some(validity) = &column.validity {
+        gather(validity, &rows, &mut valid);
+    }
+    (
+        codes.iter().enumerate().map(|(row, &code)| (valid.get(row) != Some(&0)).then_some(code)).collect(),
+        tied.saturating_sub(k + 32),
+    )
+}

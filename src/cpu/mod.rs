@@ -1,0 +1,25 @@
+//! The executor on the host: evaluate, refine, gather and aggregate, with SIMD.
+
+mod aggregate;
+mod evaluate;
+mod extremes;
+mod gather;
+mod refine;
+mod rows;
+
+pub(crate) use aggregate::Aggregator;
+pub(crate) use evaluate::evaluate;
+pub(crate) use extremes::{Order, best_codes};
+pub(crate) use gather::{gather, gather_arrow, gather_residuals, sample, sketch_planes};
+pub(crate) use refine::{Record, refine};
+pub(crate) use rows::{Mask, Rows, TILE_ROWS};
+
+use crate::column::Segment;
+use crate::program::ColumnFacts;
+
+/// A segment, and how its codes map to the ranks of the snapshot that a query reads.
+#[derive(Clone, Copy)]
+pub(crate) struct SegmentView<'a> {
+    pub data: &'a Segment,
+    pub facts: &'a [ColumnFacts],
+}

@@ -1,0 +1,205 @@
+//! A started device: its context, and the threads that drive its queues.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::{BoxFuture, Shared};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Semaphore;
+
+use super::driver::{Argument, Driver, Queue};
+use super::memory::Allocation;
+use super::programs::{BUILD_LIMIT, Kernels, Shape};
+use super::{Device, DeviceError, Result, discovered, on_thread};
+
+/// With two queues, one copies while the other computes.
+const LANES: usize = 2;
+/// Jobs that are running or queued. Further callers wait their turn.
+const MAX_JOBS: usize = 2 * LANES;
+const JOB_LIMIT: Duration = Duration::from_secs(60);
+const EXIT_LIMIT: Duration = Duration::from_secs(10);
+
+/// What a lane gets of a small budget, at least: enough for a few tiles.
+const SMALL_SCRATCH_BYTES: u64 = 256 << 10;
+const MIN_SCRATCH_BYTES: u64 = 4 << 20;
+const MAX_SCRATCH_BYTES: u64 = 320 << 20;
+
+pub(super) type Starting = Shared<BoxFuture<'static, Option<Result<&'static Runtime>>>>;
+type Job = Box<dyn FnOnce(&mut Lane) + Send>;
+
+pub(super) struct Runtime {
+    pub driver: Driver,
+    pub kernels: Kernels,
+    pub shape: Shape,
+    jobs: Mutex<VecDeque<Job>>,
+    job_added: Condvar,
+    room: Semaphore,
+    scratch: Mutex<Vec<Arc<Allocation>>>,
+}
+
+/// One queue, and the thread that drives it.
+pub(super) struct Lane {
+    pub queue: Queue,
+    pub runtime: &'static Runtime,
+    index: usize,
+}
+
+impl Lane {
+    /// The buffer for a launch's program and results.
+    pub fn scratch(&self) -> Result<Arc<Allocation>> {
+        self.runtime.scratch.lock().get(self.index).cloned().ok_or(DeviceError::TooLarge(usize::MAX))
+    }
+
+    fn run(mut self) {
+        loop {
+            let mut jobs = self.runtime.jobs.lock();
+            self.runtime.job_added.wait_while(&mut jobs, |jobs| jobs.is_empty());
+            let job = jobs.pop_front();
+            drop(jobs);
+            job.into_iter().for_each(|job| job(&mut self));
+        }
+    }
+}
+
+impl Device {
+    /// Begins to create the context, build the kernels and test them, unless that has begun.
+    pub fn start(&'static self) {
+        self.starting();
+    }
+
+    fn starting(&'static self) -> &'static Starting {
+        self.runtime.get_or_init(|| {
+            drop(on_thread("bwd-watchdog", || self.watch()));
+            let start = || {
+                self.watched(BUILD_LIMIT, || self.create_runtime())
+                    .inspect_err(|error| self.give_up(&error.to_string()))
+            };
+            on_thread("bwd-start", start).boxed().shared()
+        })
+    }
+
+    pub(super) async fn runtime(&'static self) -> Result<&'static Runtime> {
+        self.unless_lost(self.starting().clone()).await
+    }
+
+    pub(super) fn started(&self) -> Option<&'static Runtime> {
+        self.runtime.get()?.clone().now_or_never()??.ok()
+    }
+
+    pub fn is_started(&self) -> bool {
+        self.started().is_some()
+    }
+
+    /// Whether the device has started and passed its self-test, once that is known.
+    pub async fn is_ready(&'static self) -> bool {
+        self.runtime().await.is_ok()
+    }
+
+    fn create_runtime(&'static self) -> Result<&'static Runtime> {
+        let (driver, shape) = (Driver::new(&self.info.id)?, Shape::of(&self.info));
+        let kernels = Kernels::build(&self.info, &driver)?;
+        self_test(&driver, &kernels, shape)?;
+        let queues = (0..LANES).map(|_| driver.queue()).collect::<Result<Vec<_>>>()?;
+        // It lives as long as the process, as the device does.
+        let runtime: &Runtime = Box::leak(Box::new(Runtime {
+            driver,
+            kernels,
+            shape,
+            jobs: Mutex::default(),
+            job_added: Condvar::new(),
+            room: Semaphore::new(MAX_JOBS),
+            scratch: Mutex::default(),
+        }));
+        for (index, queue) in queues.into_iter().enumerate() {
+            drop(on_thread("bwd-device", move || Lane { queue, runtime, index }.run()));
+        }
+        // SAFETY: the handler is a plain function that does not unwind.
+        unsafe { libc::atexit(wait_for_drivers) };
+        Ok(runtime)
+    }
+
+    /// Runs `job` on one of the device's threads. Dropping the future drops a job that has not begun.
+    pub(super) async fn submit<T: Send + 'static>(
+        &'static self,
+        job: impl FnOnce(&mut Lane) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let runtime = self.runtime().await?;
+        self.unless_lost(async {
+            let turn = runtime.room.acquire().await.ok()?;
+            let (sender, receiver) = oneshot::channel();
+            runtime.jobs.lock().push_back(Box::new(move |lane| {
+                if !sender.is_canceled() {
+                    let result = self.watched(JOB_LIMIT, || {
+                        let result = job(lane);
+                        lane.queue.finish().and(result)
+                    });
+                    drop(sender.send(result));
+                }
+                drop(turn);
+            }));
+            runtime.job_added.notify_one();
+            receiver.await.ok()
+        })
+        .await
+    }
+
+    /// The scratch memory, out of the budget, that serves tables of up to `rows` rows.
+    pub fn scratch_bytes(&self, rows: u64) -> u64 {
+        let wanted = (rows * 16).next_power_of_two().clamp(MIN_SCRATCH_BYTES, MAX_SCRATCH_BYTES);
+        let share = (self.budget() / 64).max((self.budget() / 8).min(SMALL_SCRATCH_BYTES));
+        let each = wanted.min(share).min(self.info.max_buffer);
+        if rows == 0 { 0 } else { each / 64 * 64 * LANES as u64 }
+    }
+
+    pub fn drop_scratch(&self) {
+        self.started().into_iter().for_each(|runtime| runtime.scratch.lock().clear());
+    }
+
+    /// Gives the lanes `bytes` of scratch memory between them.
+    pub async fn resize_scratch(&'static self, bytes: u64) -> Result<()> {
+        let (runtime, words) = (self.runtime().await?, bytes as usize / 4 / LANES);
+        if runtime.scratch.lock().first().map_or(0, |scratch| scratch.buffer.words) == words {
+            return Ok(());
+        }
+        self.submit(move |_| {
+            self.drop_scratch();
+            if words == 0 {
+                self.memory.release_pinned();
+                return Ok(());
+            }
+            let scratch =
+                (0..LANES).map(|_| self.allocate(&runtime.driver, words).map(Arc::new)).collect::<Result<_>>()?;
+            *runtime.scratch.lock() = scratch;
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// A driver whose compiler is at work crashes when the process runs its destructors.
+extern "C" fn wait_for_drivers() {
+    let deadline = Instant::now() + EXIT_LIMIT;
+    for device in discovered().iter().flat_map(|found| &found.devices) {
+        while !device.health.is_idle() && device.health.lost().is_none() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+fn self_test(driver: &Driver, kernels: &Kernels, shape: Shape) -> Result<()> {
+    // The first word receives the sum.
+    let words: Vec<u32> = (0..1000u32).map(|index| index.wrapping_mul(0x9E37_79B9)).collect();
+    let term =
+        |word: u32| (word.count_ones() + word.leading_zeros()).wrapping_add((u64::from(word).pow(2) >> 29) as u32);
+    let expected = words[1..].iter().fold(0u32, |sum, &word| sum.wrapping_add(term(word)));
+    let (buffer, queue, mut sum) = (driver.allocate(words.len())?, driver.queue()?, [0]);
+    queue.write(&buffer, 0, &words)?;
+    let arguments = [Argument::Buffer(&buffer), Argument::Word(words.len() as u32 - 1)];
+    // SAFETY: the kernel reads as many words after the first as it is told, and the buffer has them.
+    unsafe { queue.launch(&kernels.self_test, &arguments, 2, shape.group_size) }?;
+    queue.read(&buffer, 0, &mut sum)?;
+    if sum == [expected] { Ok(()) } else { Err(DeviceError::Fault("the self-test gave a wrong answer".into())) }
+}

@@ -1,0 +1,266 @@
+//! Writes a launch's program in the layout that the kernels read. The structs mirror those in `cl/`.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{DeviceSpan, Replica};
+use crate::column::low_bits;
+use crate::cpu::Record;
+use crate::program::{CodeRange, Comparison, RankSet, Relaxed, Step, Test, Tie};
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Span {
+    pub first_tile: u32,
+    pub first_row: u32,
+    pub end_row: u32,
+    pub stride: u32,
+    pub steps_at: u32,
+    pub step_count: u32,
+    pub fields_at: u32,
+    pub unused: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Field {
+    scale: u64,
+    offset: u64,
+    slack: u64,
+    planes_at: u32,
+    count: u32,
+}
+
+impl Field {
+    /// At most `limit` of a column's leading planes, where a code means `offset + code * scale`.
+    pub fn leading(replica: &Replica, column: usize, limit: u32, (scale, offset): (u64, u64)) -> Self {
+        let column = &replica.columns[column];
+        let count = column.approximation.code_planes().min(limit);
+        let unread = column.approximation.width - count;
+        Self {
+            scale: scale.unbounded_shl(unread),
+            offset,
+            slack: low_bits(unread).saturating_mul(scale),
+            planes_at: column.planes_at,
+            count,
+        }
+    }
+
+    /// The planes that hold word `word` of a column's approximation, counted from the low end.
+    pub fn word(replica: &Replica, column: usize, word: u32) -> Self {
+        let column = &replica.columns[column];
+        let end = column.approximation.code_planes().saturating_sub(32 * word);
+        let count = end.min(32);
+        Self { planes_at: column.planes_at + (end - count) * replica.stride, count, ..Self::zeroed() }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SetDetails {
+    coarse: Field,
+    fine: Field,
+    origin: u64,
+    shift: u32,
+    last_bucket: u32,
+    classes_at: u32,
+    ranges_at: u32,
+    range_count: u32,
+    unused: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ComparisonDetails {
+    sides: [Field; 2],
+    tables_at: [u32; 2],
+    negative_zero: u64,
+    has_negative_zero: u32,
+    equality: u32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Instruction {
+    kind: u32,
+    flags: u32,
+    at: u32,
+    count: u32,
+    first: u64,
+    last: u64,
+}
+
+impl Instruction {
+    const RANGE: u32 = 0;
+    const SET: u32 = 1;
+    const COMPARISON: u32 = 2;
+    const UNKNOWN: u32 = 3;
+    const OPEN: u32 = 4;
+    const CLOSE: u32 = 5;
+
+    const NEGATED: u32 = 1;
+    /// The last bound's flag follows the first's in both.
+    const TEST_FIRST: u32 = 2;
+    const FIRST_UNDECIDED: u32 = 8;
+    const TIE_SHIFT: u32 = 5;
+
+    fn of(kind: u32, at: u32) -> Self {
+        Self { kind, at, ..Self::default() }
+    }
+
+    fn range(at: u32, Relaxed { buckets, resume }: Relaxed, tie: u32) -> Self {
+        let mut instruction = Self { flags: tie << Self::TIE_SHIFT, ..Self::of(Self::RANGE, at) };
+        for (side, deciding) in buckets.deciding_planes().into_iter().enumerate() {
+            let undecided = resume[side].is_some();
+            instruction.count = instruction.count.max(if undecided { buckets.width } else { deciding });
+            instruction.flags |= (u32::from(undecided || deciding > 0) * Self::TEST_FIRST
+                + u32::from(undecided) * Self::FIRST_UNDECIDED)
+                << side;
+        }
+        let leading =
+            |bound: u64| bound.unbounded_shr(buckets.width - instruction.count).unbounded_shl(64 - instruction.count);
+        Self { first: leading(buckets.first), last: leading(buckets.last), ..instruction }
+    }
+}
+
+/// The words to upload, and what they ask of the kernel.
+pub(super) struct Upload {
+    pub words: Vec<u32>,
+    /// Tables that several segments share, by their address on the host.
+    shared: datafusion::common::HashMap<usize, u32>,
+    instructions: Vec<Instruction>,
+    pub has_value_tests: bool,
+}
+
+/// One span's steps in an [`Upload`].
+pub(super) struct Encoded {
+    pub at: u32,
+    pub count: u32,
+    pub ties: Vec<Tie>,
+    /// Whether no row can be left undecided.
+    pub exact: bool,
+}
+
+impl Upload {
+    pub fn new() -> Self {
+        // Offset 0 stands for no table.
+        Self { words: vec![0; 4], shared: Default::default(), instructions: Vec::new(), has_value_tests: false }
+    }
+
+    /// Appends `items`, aligned for any type of the kernels, and returns their offset.
+    pub fn push<T: Pod>(&mut self, items: &[T]) -> u32 {
+        let (at, bytes) = (self.words.len(), bytemuck::cast_slice::<T, u8>(items));
+        self.words.resize(at + bytes.len().div_ceil(16) * 4, 0);
+        bytemuck::cast_slice_mut(&mut self.words[at..])[..bytes.len()].copy_from_slice(bytes);
+        at as u32
+    }
+
+    fn push_once<T: Pod>(&mut self, items: &[T]) -> u32 {
+        let address = items.as_ptr().addr();
+        let at = self.shared.get(&address).copied().unwrap_or_else(|| self.push(items));
+        self.shared.insert(address, at);
+        at
+    }
+
+    /// Relaxes `steps` to the span's replica. `None` stands for steps that no row passes.
+    pub fn steps(&mut self, span: &DeviceSpan, steps: Option<&[Step]>) -> Encoded {
+        let mut encoded = Encoded { at: 0, count: 0, ties: Vec::new(), exact: true };
+        let mut instructions = std::mem::take(&mut self.instructions);
+        instructions.clear();
+        // Each enclosing group negates a test once more.
+        let mut in_odd_group = false;
+        for step in steps.unwrap_or(&[Step::Open, Step::Close]) {
+            in_odd_group ^= matches!(step, Step::Open | Step::Close);
+            let (mut instruction, negated) = match step {
+                Step::Open => (Instruction::of(Instruction::OPEN, 0), false),
+                Step::Close => (Instruction::of(Instruction::CLOSE, 0), true),
+                Step::Keep { test, negated } => {
+                    (self.test(span, test, *negated != in_odd_group, &mut encoded), *negated)
+                }
+            };
+            instruction.flags |= u32::from(negated) * Instruction::NEGATED;
+            encoded.exact &= instruction.kind != Instruction::UNKNOWN;
+            instructions.push(instruction);
+        }
+        (encoded.at, encoded.count) = (self.push(&instructions), instructions.len() as u32);
+        self.instructions = instructions;
+        encoded
+    }
+
+    fn test(&mut self, span: &DeviceSpan, test: &Test, negated: bool, encoded: &mut Encoded) -> Instruction {
+        let details = match *test {
+            Test::NotNull { column } => {
+                let ones = Relaxed { buckets: CodeRange { first: 1, last: 1, width: 1 }, resume: [None; 2] };
+                span.replica.columns[column].validity_at.map(|at| Instruction::range(at, ones, 0))
+            }
+            Test::Range { column, range } => {
+                let held = &span.replica.columns[column];
+                let (relaxed, tie) = (held.approximation.relax(range), encoded.ties.len() as u32 + 1);
+                if relaxed.resume != [None; 2] {
+                    encoded.exact = false;
+                    encoded.ties.extend((tie < Record::MANY_TIES).then_some(Tie {
+                        column,
+                        range,
+                        resume: relaxed.resume,
+                        negated,
+                    }));
+                }
+                Some(Instruction::range(held.planes_at, relaxed, tie))
+            }
+            Test::Set { column, ref set } => self.set(span, column, set, encoded),
+            Test::Compare(ref comparison) => self.comparison(span, comparison, encoded),
+        };
+        details.unwrap_or(Instruction::of(Instruction::UNKNOWN, 0))
+    }
+
+    fn set(
+        &mut self,
+        span: &DeviceSpan,
+        column: usize,
+        set: &Arc<RankSet>,
+        encoded: &mut Encoded,
+    ) -> Option<Instruction> {
+        let (ranks, table) = (span.facts[column].ranks, set.table());
+        let [coarse, fine] =
+            [16, 64].map(|limit| Field::leading(&span.replica, column, limit, (ranks.step, ranks.base as u64)));
+        if fine.count == 0 {
+            return None;
+        }
+        encoded.exact &= fine.slack == 0;
+        self.has_value_tests = true;
+        let details = SetDetails {
+            coarse,
+            fine,
+            origin: table.origin,
+            shift: table.shift,
+            last_bucket: table.classes.len() as u32 - 1,
+            classes_at: self.push_once(&table.classes),
+            ranges_at: self.push_once(set.ranges()),
+            range_count: set.ranges().len() as u32,
+            unused: 0,
+        };
+        Some(Instruction::of(Instruction::SET, self.push(&[details])))
+    }
+
+    fn comparison(&mut self, span: &DeviceSpan, comparison: &Comparison, encoded: &mut Encoded) -> Option<Instruction> {
+        let mut details = ComparisonDetails {
+            negative_zero: comparison.negative_zero.unwrap_or(0),
+            has_negative_zero: comparison.negative_zero.is_some().into(),
+            equality: comparison.equality.into(),
+            ..Zeroable::zeroed()
+        };
+        for (side, operand) in comparison.operands.iter().enumerate() {
+            let field =
+                Field::leading(&span.replica, operand.column, 32, operand.on_codes(&span.facts[operand.column].ranks));
+            if field.slack > 0 && (field.count == 0 || operand.table.is_some()) {
+                return None;
+            }
+            encoded.exact &= field.slack == 0;
+            details.sides[side] = field;
+            details.tables_at[side] = operand.table.as_ref().map_or(0, |table| self.push_once(table));
+        }
+        self.has_value_tests = true;
+        Some(Instruction::of(Instruction::COMPARISON, self.push(&[details])))
+    }
+}

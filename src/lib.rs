@@ -1,0 +1,19 @@
+//! Apache DataFusion operators over bitwise-decomposed columns.
+//!
+//! A column's leading bits live on every OpenCL device, which evaluates predicates on them. The CPU
+//! refines the few undecided rows from the residual bits, so answers are exactly stock DataFusion's.
+//! Without a device, SIMD code on all cores runs the same programs.
+//!
+//! - [`enable`] adds `bwd_decompose()` and the other SQL names to a session.
+//! - [`BwdTable`] decomposes Arrow data and selects from it without SQL.
+
+mod column;
+mod cpu;
+mod device;
+mod plan;
+mod program;
+mod sql;
+mod table;
+
+pub use plan::{Bits, BwdTable, LoadObserver, LoadProgress, Settings, Split, missing_gpu_advice};
+pub use sql::enable;

@@ -1,0 +1,107 @@
+//! A scan's filters, sorted into those that run on codes and those that stock evaluates afterwards.
+
+use std::sync::Arc;
+
+use datafusion::common::{DFSchema, Result};
+use datafusion::execution::context::ExecutionProps;
+use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::utils::{split_binary, split_conjunction};
+use datafusion::logical_expr::{Expr, Operator};
+use datafusion::physical_expr::create_physical_expr;
+use datafusion::physical_expr::expressions::BinaryExpr;
+
+use super::explain::{Facts, sql};
+use super::translate::{Expression, Refusal, Scope, translate_filter};
+use crate::program::Predicate;
+use crate::table::{Execution, Selection, Use};
+
+/// The physical form of a filter. A chain of ORs becomes a balanced tree, which any length of it survives.
+pub(super) fn physical(expr: &Expr, schema: &DFSchema, props: &ExecutionProps) -> Result<Expression> {
+    fn balanced(terms: &[Expression]) -> Expression {
+        match terms.split_at(terms.len() / 2) {
+            ([], [term]) => Arc::clone(term),
+            (left, right) => Arc::new(BinaryExpr::new(balanced(left), Operator::Or, balanced(right))),
+        }
+    }
+    let terms = split_binary(expr, Operator::Or)
+        .into_iter()
+        .map(|term| create_physical_expr(term, schema, props, &PhysicalPlanningContext::default()));
+    Ok(balanced(&terms.collect::<Result<Vec<_>>>()?))
+}
+
+#[derive(Clone)]
+pub(super) struct Leftover {
+    pub logical: Expr,
+    pub expr: Expression,
+    pub why: String,
+}
+
+/// The rows that a query wants of a table.
+#[derive(Clone)]
+pub(super) struct Filter {
+    pub execution: Arc<Execution>,
+    /// The conjuncts that `predicate` stands for.
+    translated: Vec<Expression>,
+    pub predicate: Predicate,
+    pub selection: Selection,
+    pub leftovers: Vec<Leftover>,
+}
+
+impl Filter {
+    pub fn new(execution: Arc<Execution>, filters: &[Expr], schema: &DFSchema, props: &ExecutionProps) -> Result<Self> {
+        let (mut translated, mut parts, mut leftovers) = (Vec::new(), Vec::new(), Vec::new());
+        for logical in filters.iter().flat_map(split_conjunction) {
+            let expr = physical(logical, schema, props)?;
+            match translate_filter(Scope { snapshot: &execution.snapshot }, &expr) {
+                Ok(predicate) => {
+                    parts.push(predicate);
+                    translated.push(expr);
+                }
+                Err(Refusal(why)) => leftovers.push(Leftover { logical: logical.clone(), expr, why }),
+            }
+        }
+        let predicate = Predicate::all(parts);
+        let selection = Selection::new(&execution.snapshot, &predicate);
+        Ok(Self { execution, translated, predicate, selection, leftovers })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.translated.is_empty() && self.leftovers.is_empty()
+    }
+
+    /// The rows that also meet `more`.
+    pub fn narrowed(&self, more: Predicate) -> Selection {
+        Selection::new(&self.execution.snapshot, &self.predicate.clone().and(more))
+    }
+
+    /// A guess at how many rows pass.
+    pub fn estimate(&self) -> usize {
+        let translated =
+            (self.execution.snapshot.rows as f64 * self.predicate.selectivity()).min(self.selection.rows() as f64);
+        (translated * if self.leftovers.is_empty() { 1.0 } else { 0.2 }).ceil() as usize
+    }
+
+    /// Called when execution starts: enforces `bwd.require_device`, and tells placement of the columns.
+    pub fn begin(&self) -> Result<()> {
+        self.predicate.for_each_column(&mut |column| self.execution.table.note_use(column, Use::Filtered));
+        match (self.execution.devices(usize::MAX), self.leftovers.first()) {
+            _ if self.is_empty() => Ok(()),
+            (Err(why), _) => self.execution.allow_cpu(&why),
+            (_, Some(Leftover { expr, why, .. }))
+                if self.translated.is_empty() && self.execution.options.require_device =>
+            {
+                self.execution.allow_cpu(&format!("{} is left to stock, as {why}", sql(expr)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn explain(&self, facts: &mut Facts) {
+        facts.list("filter", self.translated.iter().map(sql));
+        facts.list(
+            "left_to_stock",
+            self.leftovers.iter().map(|leftover| format!("{} ({})", sql(&leftover.expr), leftover.why)),
+        );
+        facts.add("segments", format_args!("{} of {}", self.selection.0.len(), self.execution.snapshot.segments.len()));
+    }
+}

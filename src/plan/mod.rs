@@ -1,0 +1,33 @@
+//! DataFusion's side: the table provider, the operators and the rules that put them into plans.
+
+mod aggregate;
+mod bounds;
+mod changes;
+mod command;
+mod describe;
+mod explain;
+mod fetch;
+mod filter;
+mod operator;
+mod provider;
+mod rule;
+mod scan;
+mod settings;
+mod source;
+mod split;
+mod stream;
+mod table;
+mod top_k;
+mod translate;
+
+pub(crate) use bounds::{bounds, bounds_schema};
+pub(crate) use command::{Command, count_batch, count_schema};
+pub use describe::missing_gpu_advice;
+pub(crate) use describe::{columns_schema, describe_devices, devices_schema};
+pub(crate) use operator::debug_by_name;
+pub(crate) use provider::needs_planner;
+pub(crate) use rule::FuseOperators;
+pub use settings::Settings;
+pub use source::{LoadObserver, LoadProgress};
+pub use split::{Bits, Split};
+pub use table::BwdTable;

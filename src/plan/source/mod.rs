@@ -1,0 +1,12 @@
+//! Where a decomposed table's rows come from, and how their changes are followed.
+
+mod files;
+mod memory;
+mod progress;
+mod reader;
+
+pub(super) use files::Files;
+pub(super) use memory::{LateRows, load_stream};
+pub(super) use progress::Tracker;
+pub use progress::{LoadObserver, LoadProgress};
+pub(super) use reader::{FileReader, FileRows};

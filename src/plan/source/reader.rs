@@ -1,0 +1,109 @@
+//! Reads a listing table's files one by one, through DataFusion's own readers.
+
+use std::sync::Arc;
+
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{Result, exec_datafusion_err, exec_err, internal_datafusion_err};
+use datafusion::datasource::file_format::parquet::ParquetFormat;
+use datafusion::datasource::listing::{ListingTable, PartitionedFile};
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
+use datafusion::datasource::source::{DataSource, DataSourceExec};
+use datafusion::datasource::table_schema::TableSchemaBuilder;
+use datafusion::execution::TaskContext;
+use datafusion::object_store::{ObjectMeta, ObjectStoreExt};
+use datafusion::physical_plan::ExecutionPlan;
+use futures::{StreamExt, TryStreamExt};
+
+use crate::plan::stream::Batches;
+
+/// Attached to a loaded file: how many rows it has.
+pub(in crate::plan) struct FileRows(pub usize);
+
+#[derive(Clone)]
+pub(in crate::plan) struct FileReader {
+    /// A scan of no files.
+    template: FileScanConfig,
+    pub is_parquet: bool,
+}
+
+fn scan_config(plan: &Arc<dyn ExecutionPlan>) -> Option<&FileScanConfig> {
+    plan.downcast_ref::<DataSourceExec>()?.data_source().downcast_ref()
+}
+
+impl FileReader {
+    /// Also returns the table's rows, where its files' statistics tell.
+    pub async fn new(listing: &ListingTable, session: &dyn Session) -> Result<(Self, Option<usize>)> {
+        let (options, schema) = (listing.options(), listing.schema());
+        let (file_fields, partition_fields) =
+            schema.fields().split_at(schema.fields().len() - options.table_partition_cols.len());
+        let file_schema = Arc::new(schema.project(&(0..file_fields.len()).collect::<Vec<_>>())?);
+        let source = options.format.file_source(
+            TableSchemaBuilder::from(&file_schema).with_table_partition_cols(partition_fields.to_vec()).build(),
+        );
+        let location =
+            listing.table_paths().first().ok_or_else(|| exec_datafusion_err!("the table has no location"))?;
+        // Only stock's own scan shows how the table adapts its files' schemas. A bad file is reported when it is read.
+        let stock = listing.scan(session, None, &[], None).await.ok();
+        let stock = stock.as_ref().and_then(scan_config);
+        let config = FileScanConfigBuilder::new(location.object_store(), source)
+            .with_expr_adapter(stock.and_then(|stock| stock.expr_adapter_factory.clone()));
+        let plan = options.format.create_physical_plan(session, config.build()).await?;
+        let template = scan_config(&plan)
+            .ok_or_else(|| internal_datafusion_err!("the table's format does not scan files"))?
+            .clone();
+        let rows = stock.and_then(|stock| stock.statistics().num_rows.get_value().copied());
+        Ok((Self { template, is_parquet: options.format.is::<ParquetFormat>() }, rows))
+    }
+
+    /// Cuts `files` into about equal shares, in order. Large files are cut into byte ranges where their format allows.
+    pub fn shares(&self, files: Vec<PartitionedFile>, session: &dyn Session) -> Result<Vec<Vec<PartitionedFile>>> {
+        let (count, files) = (session.config().target_partitions(), FileGroup::new(files));
+        let config = FileScanConfigBuilder::from(self.template.clone()).with_file_group(files.clone()).build();
+        let cut = config.repartitioned(count, session.config_options().optimizer.repartition_file_min_size, None)?;
+        let groups = cut
+            .and_then(|cut| Some(cut.downcast_ref::<FileScanConfig>()?.file_groups.clone()))
+            .unwrap_or_else(|| files.split_files(count));
+        Ok(groups.into_iter().map(FileGroup::into_inner).collect())
+    }
+
+    /// Errors name the file.
+    pub fn read(&self, file: PartitionedFile, columns: &[usize], context: &Arc<TaskContext>) -> Result<Batches> {
+        let path = file.path().clone();
+        let config = FileScanConfigBuilder::from(self.template.clone())
+            .with_file(file)
+            .with_projection_indices(Some(columns.to_vec()))?;
+        let batches = DataSourceExec::from_data_source(config.build()).execute(0, Arc::clone(context))?;
+        Ok(batches.map_err(move |error| error.context(format!("cannot read the file {path}"))).boxed())
+    }
+
+    /// As [`Self::read`], but fails before it yields a row of any other version of the file.
+    pub fn read_unchanged(
+        &self,
+        file: PartitionedFile,
+        columns: &[usize],
+        context: &Arc<TaskContext>,
+    ) -> Result<Batches> {
+        let (store, version) =
+            (context.runtime_env().object_store(&self.template.object_store_url)?, Arc::new(file.object_meta.clone()));
+        let batches = self.read(file, columns, context)?.then(move |batch| {
+            let (store, version) = (Arc::clone(&store), Arc::clone(&version));
+            async move {
+                match store.head(&version.location).await {
+                    Ok(now) if same_version(&now, &version) => batch,
+                    _ => exec_err!(
+                        "the file {} changed while the query was reading it; run the query again",
+                        version.location
+                    ),
+                }
+            }
+        });
+        Ok(batches.boxed())
+    }
+}
+
+/// Stores report modification times less exactly for one object than in a listing, so a tag counts first.
+fn same_version(a: &ObjectMeta, b: &ObjectMeta) -> bool {
+    let tag = |meta: &ObjectMeta| meta.e_tag.as_deref().map(|tag| tag.trim_matches('"').to_owned());
+    a.size == b.size
+        && tag(a).zip(tag(b)).map_or(a.last_modified.timestamp() == b.last_modified.timestamp(), |(a, b)| a == b)
+}

@@ -1,0 +1,186 @@
+//! Turns a selection into a stream of batches.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::filter_record_batch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::cast::as_boolean_array;
+use datafusion::common::{DFSchema, Result};
+use datafusion::execution::context::ExecutionProps;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
+use datafusion::physical_plan::coop::make_cooperative;
+use datafusion::physical_plan::metrics::BaselineMetrics;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::fetch::Fetcher;
+use super::filter::{Filter, physical};
+use super::source::FileReader;
+use super::translate::Expression;
+use crate::cpu::TILE_ROWS;
+use crate::table::{BatchReader, Execution, Selection, Task};
+
+pub(super) type Batches = BoxStream<'static, Result<RecordBatch>>;
+
+/// Makes the batches of a scan.
+pub(super) struct Output {
+    execution: Arc<Execution>,
+    pub schema: SchemaRef,
+    /// The table's column for each of the output's.
+    pub projection: Vec<usize>,
+    /// Reads the projection and then the columns that only leftover filters need.
+    reader: BatchReader,
+    fetcher: Option<Fetcher>,
+    leftovers: Vec<Expression>,
+}
+
+impl Output {
+    pub fn new(
+        filter: &Filter,
+        projection: Vec<usize>,
+        files: Option<&FileReader>,
+        props: &ExecutionProps,
+    ) -> Result<Self> {
+        let format = &filter.execution.snapshot.format;
+        let mut columns = projection.clone();
+        for column in filter.leftovers.iter().flat_map(|leftover| leftover.logical.column_refs()) {
+            let column = format.schema.index_of(&column.name)?;
+            columns.extend((!columns.contains(&column)).then_some(column));
+        }
+        let mut leftovers = Vec::new();
+        if !filter.leftovers.is_empty() {
+            let schema = DFSchema::try_from(format.schema.project(&columns)?)?;
+            leftovers = filter
+                .leftovers
+                .iter()
+                .map(|leftover| physical(&leftover.logical, &schema, props))
+                .collect::<Result<_>>()?;
+        }
+        let fetcher = files
+            .filter(|_| columns.iter().any(|&column| !format.loaded[column]))
+            .map(|files| Fetcher::new(files, format, &columns));
+        columns.retain(|&column| format.loaded[column]);
+        Ok(Self {
+            execution: Arc::clone(&filter.execution),
+            schema: Arc::new(format.schema.project(&projection)?),
+            projection,
+            reader: BatchReader::new(format, columns)?,
+            fetcher: fetcher.transpose()?,
+            leftovers,
+        })
+    }
+
+    /// The matching rows of `selection`, in order. `whole` is how many rows the whole query tests.
+    pub fn batches(self: &Arc<Self>, selection: &Selection, whole: usize, context: &Arc<TaskContext>) -> Batches {
+        let (this, context) = (Arc::clone(self), Arc::clone(context));
+        let batch_size = context.session_config().batch_size();
+        // Fetching opens a file's pages once for all of a segment's rows.
+        let together = self.fetcher.is_some();
+        let groups = self.execution.select(selection, whole, self.reader.columns()).map_ok(move |tasks| {
+            let mut groups: Vec<Vec<Task>> = Vec::new();
+            for task in tasks {
+                match groups.last_mut().filter(|group| together && group[0].part.segment == task.part.segment) {
+                    Some(group) => group.push(task),
+                    None => groups.push(vec![task]),
+                }
+            }
+            stream::iter(groups).map(Ok)
+        });
+        let batches =
+            groups.try_flatten().and_then(move |tasks| Arc::clone(&this).read(tasks, batch_size, Arc::clone(&context)));
+        let this = Arc::clone(self);
+        batches.try_flatten().map(move |batch| this.finish(batch?)).boxed()
+    }
+
+    /// The rows of some tasks of one segment.
+    async fn read(self: Arc<Self>, tasks: Vec<Task>, batch_size: usize, context: Arc<TaskContext>) -> Result<Batches> {
+        let Execution { snapshot, metrics, .. } = &*self.execution;
+        let (segment, mut pieces) = (Arc::clone(&snapshot.segments[tasks[0].part.segment]), Vec::new());
+        for task in tasks {
+            // A task may find no row, and must still let a dropped query end.
+            tokio::task::coop::consume_budget().await;
+            pieces.extend(task.pieces(snapshot, metrics));
+        }
+        let fetching = self.fetcher.as_ref().map(|fetcher| fetcher.start(&segment, &pieces, &context));
+        let this = Arc::clone(&self);
+        let batches =
+            pieces.into_iter().flat_map(move |piece| piece.split(batch_size.max(TILE_ROWS / 4))).map(move |piece| {
+                let _timer = this.execution.metrics.output_time.timer();
+                this.reader.read(&segment.data, &piece).map(|batches| stream::iter(batches).map(Ok))
+            });
+        let batches = stream::iter(batches).try_flatten().boxed();
+        Ok(match fetching {
+            Some(fetching) => fetching.join(batches),
+            None => batches,
+        })
+    }
+
+    /// Applies the leftover filters one at a time, so that each sees only the survivors of the last.
+    fn finish(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
+        for (index, leftover) in self.leftovers.iter().enumerate() {
+            let passing = leftover.evaluate(&batch)?.into_array(batch.num_rows())?;
+            if index + 1 == self.leftovers.len() {
+                batch = batch.project(&(0..self.projection.len()).collect::<Vec<_>>())?;
+            }
+            batch = filter_record_batch(&batch, as_boolean_array(&passing)?)?;
+            if batch.num_rows() == 0 {
+                return Ok(RecordBatch::new_empty(Arc::clone(&self.schema)));
+            }
+        }
+        Ok(batch)
+    }
+
+    /// An operator's output: `batches` cut to the batch size and to `limit`, small ones joined if `join`.
+    pub fn stream(
+        &self,
+        batches: Batches,
+        limit: Option<usize>,
+        join: bool,
+        partition: usize,
+        context: &TaskContext,
+    ) -> SendableRecordBatchStream {
+        let size = context.session_config().batch_size();
+        let batches = batches.map_ok(move |batch| {
+            stream::iter(
+                (0..batch.num_rows())
+                    .step_by(size)
+                    .map(move |start| Ok(batch.slice(start, size.min(batch.num_rows() - start)))),
+            )
+        });
+        // At a target of one row, every batch passes through as it is.
+        let coalescer = LimitedBatchCoalescer::new(Arc::clone(&self.schema), if join { size } else { 1 }, limit);
+        let batches = stream::try_unfold(
+            (Some(batches.try_flatten().boxed()), coalescer),
+            |(mut input, mut coalescer): (Option<Batches>, _)| async move {
+                loop {
+                    if let Some(batch) = coalescer.next_completed_batch() {
+                        return Ok(Some((batch, (input, coalescer))));
+                    }
+                    let Some(batches) = &mut input else { return Ok(None) };
+                    if batches.try_next().await?.map(|batch| coalescer.push_batch(batch)).transpose()?
+                        != Some(PushBatchStatus::Continue)
+                    {
+                        input = None;
+                        coalescer.finish()?;
+                    }
+                }
+            },
+        );
+        counted(&self.execution, Arc::clone(&self.schema), batches.boxed(), partition)
+    }
+}
+
+/// Counts an operator's output in its metrics, and lets other tasks run between batches.
+pub(super) fn counted(
+    execution: &Execution,
+    schema: SchemaRef,
+    batches: Batches,
+    partition: usize,
+) -> SendableRecordBatchStream {
+    let metrics = BaselineMetrics::new(&execution.metrics.set, partition);
+    let batches = batches.inspect_ok(move |batch| metrics.record_output(batch.num_rows()));
+    make_cooperative(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
+}

@@ -1,0 +1,328 @@
+//! The decomposed table that users hold.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{Constraints, DFSchema, DFSchemaRef, Result, plan_err};
+use datafusion::datasource::MemTable;
+use datafusion::datasource::listing::ListingTable;
+use datafusion::execution::context::ExecutionProps;
+use datafusion::execution::memory_pool::MemoryPool;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::Expr;
+use datafusion::optimizer::simplify_expressions::{ExprSimplifier, SimplifyContext};
+use datafusion::physical_plan::collect_partitioned;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::stream;
+use tokio::sync::Mutex;
+
+use super::describe::describe_columns;
+use super::filter::Filter;
+use super::operator::debug_by_name;
+use super::scan::BwdScanExec;
+use super::source::{Files, LateRows, Tracker, load_stream};
+use super::stream::Output;
+use super::{Bits, Settings, Split};
+use crate::device::{self, Device};
+use crate::table::{Execution, Format, Loader, Snapshot, StoredSegment, Table, merge_small};
+
+/// A table of bitwise-decomposed columns. Clones share its rows.
+///
+/// Use it on its own, as below, or register it with a session: it is a [`TableProvider`].
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> datafusion::error::Result<()> {
+/// use datafusion::common::record_batch;
+/// use datafusion::prelude::{col, lit};
+/// use datafusion_bwd::{BwdTable, Settings};
+/// # use datafusion::arrow;
+///
+/// let batch = record_batch!(("id", Int64, [1, 2, 3]), ("speed", Int32, [40, 95, 130]))?;
+/// let table = BwdTable::from_batches(batch.schema(), [batch.clone()], &"speed=4".parse()?, Settings::default()).await?;
+///
+/// assert_eq!(table.count(col("speed").gt(lit(90))).await?, 2);
+/// let fast = table.select(&["id"], col("speed").gt(lit(100))).await?;
+/// assert_eq!(fast[0].num_rows(), 1);
+/// assert_eq!(table.to_batches().await?, [batch]);
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct BwdTable(pub(super) Arc<Shared>);
+
+debug_by_name!(BwdTable);
+
+pub(super) struct Shared {
+    pub table: Arc<Table>,
+    pub schema: DFSchemaRef,
+    /// `None` for a table in memory.
+    pub files: Option<Files>,
+    /// Held while the rows change.
+    pub writer: Mutex<()>,
+    late_rows: Mutex<LateRows>,
+    /// For use without a session that has its own.
+    pub settings: Settings,
+    pool: Option<Arc<dyn MemoryPool>>,
+    pub traits: Traits,
+}
+
+/// What a table keeps of the one that it replaces, beside its rows.
+#[derive(Default)]
+pub(super) struct Traits {
+    pub constraints: Option<Constraints>,
+    pub defaults: HashMap<String, Expr>,
+    pub definition: Option<String>,
+}
+
+/// Starts the chosen devices, which goes on in the background while the table loads.
+async fn start_devices(settings: &Settings) -> Result<Vec<&'static Device>> {
+    let devices = device::matching(&settings.devices).await.unwrap_or_default();
+    devices.iter().for_each(|device| device.start());
+    Ok(devices)
+}
+
+fn turned_off(bits: &[Bits]) -> Vec<bool> {
+    bits.iter().map(|bits| *bits == Bits::Off).collect()
+}
+
+impl BwdTable {
+    /// Decomposes `batches` on all cores, and uploads the approximations to the devices of `settings`.
+    pub async fn from_batches(
+        schema: SchemaRef,
+        batches: impl IntoIterator<Item = RecordBatch>,
+        split: &Split,
+        settings: Settings,
+    ) -> Result<Self> {
+        let batches: Vec<_> = batches.into_iter().map(Ok).collect();
+        Self::from_stream(Box::pin(RecordBatchStreamAdapter::new(schema, stream::iter(batches))), split, settings).await
+    }
+
+    /// As [`Self::from_batches`], but each batch is dropped soon after it arrives.
+    pub async fn from_stream(batches: SendableRecordBatchStream, split: &Split, settings: Settings) -> Result<Self> {
+        let bits = split.resolve(&batches.schema())?;
+        let format = Format::new(batches.schema(), turned_off(&bits), vec![true; bits.len()], None);
+        let tracker = Tracker::default();
+        let (devices, segments) = tokio::try_join!(start_devices(&settings), load_stream(&format, batches, &tracker))?;
+        let table = Self(Arc::new(Shared::new(Snapshot::new(format, segments), settings)?));
+        table.place(None, &bits, &devices).await.map(|()| table)
+    }
+
+    /// The decomposed form of an in-memory or file-backed table, which is left as it is.
+    pub(crate) async fn from_provider(
+        source: &dyn TableProvider,
+        split: &Split,
+        session: &dyn Session,
+    ) -> Result<Self> {
+        let (schema, pool) = (source.schema(), Arc::clone(&session.runtime_env().memory_pool));
+        let (bits, settings) =
+            (split.resolve(&schema)?, Settings::default().in_session(session.config_options()).clone());
+        let (mut files, mut late_rows) = (None, LateRows::default());
+        let load = async {
+            if let Some(listing) = source.downcast_ref::<ListingTable>() {
+                let (opened, rows) = Files::open(listing, session).await?;
+                let (snapshot, versions) = opened.load_all(turned_off(&bits), session, rows).await?;
+                *opened.loaded.lock() = Arc::new(versions);
+                files = Some(opened);
+                return Ok(snapshot);
+            }
+            let Some(memory) = source.downcast_ref::<MemTable>() else {
+                return plan_err!(
+                    "it is neither in memory nor backed by files, so its changes cannot be followed; copy it with CREATE TABLE ... AS SELECT"
+                );
+            };
+            late_rows = LateRows::of(memory);
+            let (batches, ends) = late_rows.peek().await;
+            late_rows.advance(ends);
+            let tracker = Tracker::new(session.config(), Some(batches.iter().map(RecordBatch::num_rows).sum()));
+            let format = Format::new(Arc::clone(&schema), turned_off(&bits), vec![true; bits.len()], Some(&pool));
+            let segments = load_stream(&format, stream::iter(batches.into_iter().map(Ok)), &tracker).await?;
+            Ok(Snapshot::new(format, segments))
+        };
+        let (devices, snapshot) = tokio::try_join!(start_devices(&settings), load)?;
+        let defaults = schema
+            .fields()
+            .iter()
+            .filter_map(|field| Some((field.name().clone(), source.get_column_default(field.name())?.clone())));
+        let traits = Traits {
+            constraints: source.constraints().cloned(),
+            defaults: defaults.collect(),
+            definition: source.get_table_definition().map(String::from),
+        };
+        let table = Self(Arc::new(Shared {
+            files,
+            late_rows: Mutex::new(late_rows),
+            pool: Some(pool),
+            traits,
+            ..Shared::new(snapshot, settings)?
+        }));
+        table.place(None, &bits, &devices).await.map(|()| table)
+    }
+
+    /// Changes the split. Only turning a column on or off rewrites the host's planes.
+    pub async fn set_split(&self, split: &Split) -> Result<()> {
+        self.resplit(split, None).await
+    }
+
+    pub(crate) async fn resplit(&self, split: &Split, session: Option<&dyn Session>) -> Result<()> {
+        let bits = split.resolve(self.0.schema.inner())?;
+        let devices = start_devices(
+            session.map_or(&self.0.settings, |session| self.0.settings.in_session(session.config_options())),
+        )
+        .await?;
+        let _turn = self.0.writer.lock().await;
+        let (current, off) = (self.0.table.snapshot(), turned_off(&bits));
+        match (&self.0.files, session) {
+            _ if off == current.format.off => self.place(None, &bits, &devices).await,
+            (Some(files), Some(session)) => {
+                let (snapshot, versions) = files.load_all(off, session, Some(current.rows)).await?;
+                self.place(Some(snapshot), &bits, &devices).await?;
+                *files.loaded.lock() = Arc::new(versions);
+                Ok(())
+            }
+            (Some(_), None) => {
+                plan_err!("turning a column of a file-backed table on or off needs its session: call bwd_decompose")
+            }
+            (None, _) => {
+                let format = Format::new(
+                    Arc::clone(&current.format.schema),
+                    off,
+                    current.format.loaded.clone(),
+                    self.0.pool.as_ref(),
+                );
+                let mut loader = Loader::new(&format, 1);
+                for segment in &current.segments {
+                    loader.push_segment(&current.format, segment, |_| true).await?;
+                }
+                let segments = loader.finish().await?.into_iter().map(Arc::new).collect();
+                self.place(Some(Snapshot::new(format, segments)), &bits, &devices).await
+            }
+        }
+    }
+
+    /// Publishes any new snapshot and the split, unless the split cannot fit.
+    async fn place(&self, snapshot: Option<Snapshot>, bits: &[Bits], devices: &[&'static Device]) -> Result<()> {
+        let split: Vec<_> =
+            bits.iter().map(|bits| if let Bits::Leading(bits) = bits { Some(*bits) } else { None }).collect();
+        let (table, snapshot) = (&self.0.table, snapshot.map(Arc::new));
+        table.check_split(&snapshot.clone().unwrap_or_else(|| table.snapshot()), &split, devices)?;
+        snapshot.into_iter().for_each(|snapshot| table.publish(snapshot));
+        table.set_split(split, devices).await;
+        Ok(())
+    }
+
+    /// Takes in what has changed at the source.
+    pub(crate) async fn refresh(&self, session: Option<&dyn Session>) -> Result<()> {
+        if let (Some(files), Some(session)) = (&self.0.files, session)
+            && files.have_changed(session).await?
+        {
+            let _turn = self.0.writer.lock().await;
+            let held = Arc::clone(&files.loaded.lock());
+            let (snapshot, versions) =
+                files.refresh(&self.0.table.snapshot(), &held, session, Tracker::new(session.config(), None)).await?;
+            self.0.table.publish(snapshot);
+            *files.loaded.lock() = Arc::new(versions);
+        }
+        let mut late_rows = self.0.late_rows.lock().await;
+        let (batches, ends) = late_rows.peek().await;
+        if !batches.is_empty() {
+            self.append(stream::iter(batches.into_iter().map(Ok))).await?;
+        }
+        late_rows.advance(ends);
+        Ok(())
+    }
+
+    /// Adds all the rows or, on an error, none. Returns how many.
+    pub(super) async fn append(&self, batches: impl futures::Stream<Item = Result<RecordBatch>>) -> Result<usize> {
+        let _turn = self.0.writer.lock().await;
+        let current = self.0.table.snapshot();
+        let added = load_stream(&current.format, batches, &Tracker::default()).await?;
+        let rows = added.iter().map(|segment| segment.data.rows).sum();
+        self.replace_segments(&current.format, [current.segments.clone(), added].concat()).await.map(|()| rows)
+    }
+
+    /// The caller holds the writer's turn.
+    pub(super) async fn replace_segments(&self, format: &Arc<Format>, segments: Vec<Arc<StoredSegment>>) -> Result<()> {
+        self.0.table.publish(Snapshot::new(Arc::clone(format), merge_small(format, segments).await?));
+        Ok(())
+    }
+
+    pub(super) fn plan_scan(
+        &self,
+        execution: Arc<Execution>,
+        projection: Vec<usize>,
+        filters: &[Expr],
+        limit: Option<usize>,
+        props: &ExecutionProps,
+    ) -> Result<BwdScanExec> {
+        let filter = Filter::new(execution, filters, &self.0.schema, props)?;
+        let output = Output::new(&filter, projection, self.0.files.as_ref().map(|files| &files.reader), props)?;
+        Ok(BwdScanExec::new(filter, output, limit))
+    }
+
+    /// A scan without a session.
+    async fn standalone_scan(&self, projection: Vec<usize>, filter: Option<Expr>) -> Result<BwdScanExec> {
+        self.refresh(None).await?;
+        let simplifier = ExprSimplifier::new(
+            SimplifyContext::builder().with_schema(Arc::clone(&self.0.schema)).with_current_time().build(),
+        );
+        let filter =
+            filter.map(|filter| simplifier.simplify(simplifier.coerce(filter, &self.0.schema)?)).transpose()?;
+        let execution = Execution::new(&self.0.table, self.0.settings.options(rayon::current_num_threads())).await;
+        self.plan_scan(execution, projection, filter.as_slice(), None, &ExecutionProps::new())
+    }
+
+    async fn collect(scan: BwdScanExec) -> Result<Vec<RecordBatch>> {
+        Ok(collect_partitioned(Arc::new(scan), Arc::new(TaskContext::default())).await?.concat())
+    }
+
+    /// The named columns of the rows for which `filter` is true, in the table's order.
+    pub async fn select(&self, columns: &[&str], filter: Expr) -> Result<Vec<RecordBatch>> {
+        let projection = columns.iter().map(|name| self.0.schema.inner().index_of(name)).collect::<Result<_, _>>()?;
+        Self::collect(self.standalone_scan(projection, Some(filter)).await?).await
+    }
+
+    /// For how many rows `filter` is true.
+    pub async fn count(&self, filter: Expr) -> Result<usize> {
+        let scan = self.standalone_scan(Vec::new(), Some(filter)).await?;
+        let Filter { execution, selection, leftovers, .. } = &*scan.filter;
+        if !leftovers.is_empty() {
+            return Ok(Self::collect(scan).await?.iter().map(RecordBatch::num_rows).sum());
+        }
+        scan.filter.begin()?;
+        execution.count(selection, selection.rows_to_test()).await
+    }
+
+    /// All rows as Arrow again, in the table's order.
+    pub async fn to_batches(&self) -> Result<Vec<RecordBatch>> {
+        Self::collect(self.standalone_scan((0..self.0.schema.fields().len()).collect(), None).await?).await
+    }
+
+    /// Whether both are handles of one table.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// What `bwd_columns()` shows of this table, under the given name.
+    pub fn describe(&self, name: &str) -> Result<RecordBatch> {
+        describe_columns(name, &self.0.table.snapshot())
+    }
+}
+
+impl Shared {
+    fn new(snapshot: Snapshot, settings: Settings) -> Result<Self> {
+        Ok(Self {
+            schema: Arc::new(DFSchema::try_from(Arc::clone(&snapshot.format.schema))?),
+            table: Table::new(snapshot),
+            files: None,
+            writer: Mutex::default(),
+            late_rows: Mutex::default(),
+            settings,
+            pool: None,
+            traits: Traits::default(),
+        })
+    }
+}

@@ -1,0 +1,146 @@
+//! The operator under `ORDER BY … LIMIT`.
+
+use std::fmt::Formatter;
+use std::sync::Arc;
+
+use datafusion::common::stats::Precision;
+use datafusion::common::{Result, Statistics};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::physical_plan::statistics::StatisticsArgs;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use futures::{StreamExt, TryStreamExt, future, stream};
+use tokio::sync::OnceCell;
+
+use super::explain::Facts;
+use super::filter::Filter;
+use super::operator::{debug_by_name, leaf_methods, properties};
+use super::scan::{BwdScanExec, partition_count};
+use super::stream::{Batches, Output};
+use crate::cpu::Order;
+use crate::program::Predicate;
+use crate::table::{Selection, Use};
+
+/// For a larger `k`, finding a threshold saves too little.
+pub(super) const MAX_K: usize = 1 << 16;
+
+/// Candidates, and how many of them are enough if not all are needed.
+type Candidates = (Selection, Option<usize>);
+
+/// Yields a few rows among which are the first `k` in some order. Stock's sort above it picks
+/// those, so ties, NULLs and further keys are its own.
+///
+/// ```text
+/// k-th best of a sample -> threshold -> scan with one more range test -> candidates
+/// ```
+#[derive(Clone)]
+pub(super) struct BwdTopKExec {
+    filter: Arc<Filter>,
+    output: Arc<Output>,
+    /// The leading sort keys that are plain columns.
+    orders: Vec<Order>,
+    /// Whether those are all of them, so that rows tied on them are interchangeable.
+    all_keys: bool,
+    k: usize,
+    candidates: Arc<OnceCell<Vec<Candidates>>>,
+    properties: Arc<PlanProperties>,
+}
+
+debug_by_name!(BwdTopKExec);
+
+impl BwdTopKExec {
+    pub fn new(scan: &BwdScanExec, orders: Vec<Order>, all_keys: bool, k: usize) -> Self {
+        // Otherwise any number of rows may tie.
+        let partitions = if all_keys { 1 } else { partition_count(&scan.filter) };
+        let (filter, output) = (Arc::clone(&scan.filter), Arc::clone(&scan.output));
+        Self {
+            filter,
+            output,
+            orders,
+            all_keys,
+            k,
+            candidates: Arc::default(),
+            properties: properties(scan.schema(), partitions),
+        }
+    }
+
+    async fn find_candidates(&self) -> Result<Vec<Candidates>> {
+        let (execution, snapshot) = (&self.filter.execution, &self.filter.execution.snapshot);
+        let (mut found, mut tied, mut selection) = (Vec::new(), Predicate::TRUE, self.filter.selection.clone());
+        for &order in &self.orders {
+            execution.table.note_use(order.column, Use::Filtered);
+            let threshold = execution.threshold(&selection, order, self.k).await?;
+            let Some(threshold) = threshold.as_ref().filter(|threshold| threshold.crowded) else {
+                found.push((
+                    threshold
+                        .map_or(selection, |threshold| self.filter.narrowed(tied.and(threshold.reached(snapshot)))),
+                    None,
+                ));
+                return Ok(found);
+            };
+            // The many rows level with the threshold are thinned out by the next key.
+            found.push((self.filter.narrowed(tied.clone().and(threshold.beyond(snapshot))), None));
+            tied = tied.and(threshold.level(snapshot));
+            selection = self.filter.narrowed(tied.clone());
+        }
+        found.push((selection, self.all_keys.then_some(self.k)));
+        Ok(found)
+    }
+
+    async fn run(self, partition: usize, context: Arc<TaskContext>) -> Result<Batches> {
+        let candidates = self.candidates.get_or_try_init(|| self.find_candidates()).await?.clone();
+        let (count, whole) = (self.properties.partitioning.partition_count(), self.filter.selection.rows());
+        let batches = stream::iter(candidates).flat_map(move |(selection, enough)| {
+            let selection = selection.split(count).into_iter().nth(partition).unwrap_or_default();
+            let mut missing = enough.unwrap_or(usize::MAX);
+            self.output.batches(&selection, whole, &context).try_take_while(move |batch| {
+                let wanted = missing > 0;
+                missing = missing.saturating_sub(batch.num_rows());
+                future::ready(Ok(wanted))
+            })
+        });
+        Ok(batches.boxed())
+    }
+}
+
+impl DisplayAs for BwdTopKExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut Formatter) -> std::fmt::Result {
+        let (mut facts, schema) = (Facts::default(), &self.filter.execution.snapshot.format.schema);
+        facts.add("k", self.k);
+        facts.list(
+            "order",
+            self.orders.iter().map(|order| {
+                format!("{} {}", schema.field(order.column).name(), if order.descending { "DESC" } else { "ASC" })
+            }),
+        );
+        facts.list("projection", self.output.schema.fields().iter().map(|field| field.name()));
+        self.filter.explain(&mut facts);
+        facts.place(&self.filter.execution, self.filter.selection.rows());
+        facts.write(self.name(), format, f)
+    }
+}
+
+impl ExecutionPlan for BwdTopKExec {
+    leaf_methods!(no expressions);
+
+    fn name(&self) -> &str {
+        "BwdTopKExec"
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        self.filter.begin()?;
+        let batches = stream::once(self.clone().run(partition, Arc::clone(&context))).try_flatten();
+        Ok(self.output.stream(batches.boxed(), None, true, partition, &context))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.filter.execution.metrics.set.clone_inner())
+    }
+
+    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {
+        Ok(Arc::new(
+            Statistics::new_unknown(&self.schema())
+                .with_num_rows(Precision::Inexact(self.k.min(self.filter.estimate()))),
+        ))
+    }
+}

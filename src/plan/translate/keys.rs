@@ -1,0 +1,225 @@
+//! Expressions with few values: group keys, and functions that are computed by table lookup.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, UInt32Array};
+use datafusion::arrow::compute::take;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::row::{RowConverter, SortField};
+use datafusion::common::{Result, ScalarValue};
+use datafusion::physical_expr::ScalarFunctionExpr;
+use datafusion::physical_expr::expressions::Column;
+
+use super::arithmetic::Int;
+use super::casts::{cast_input, nanoseconds};
+use super::numbers::{Number, Numbers, Value};
+use super::{Expression, Translated, literal, refuse};
+use crate::column::{Layout, array_from_keys, scalar_key};
+use crate::program::{NodeId, Predicate};
+use crate::table::Snapshot;
+
+/// Evaluating a function on this many values is always cheap, and on more only beside a large table.
+const SMALL_TABLE: u64 = 1 << 16;
+const LARGE_TABLE: u64 = 1 << 22;
+/// A day, an hour and a quarter of one, in nanoseconds. Days begin on one of these in every zone in use.
+const BUCKETS: [i128; 3] = [86_400_000_000_000, 3_600_000_000_000, 900_000_000_000];
+
+/// Numbers the distinct values in ascending order, NULL first. Returns each row's number and the values.
+pub(super) fn ordinals(values: &ArrayRef) -> Translated<(Vec<u32>, ArrayRef)> {
+    let rows = RowConverter::new(vec![SortField::new(values.data_type().clone())])?
+        .convert_columns(std::slice::from_ref(values))?;
+    let mut order: Vec<u32> = (0..values.len() as u32).collect();
+    order.sort_by_key(|&index| rows.row(index as usize));
+    let (mut numbers, mut firsts) = (vec![0; values.len()], Vec::new());
+    for equals in order.chunk_by(|&a, &b| rows.row(a as usize) == rows.row(b as usize)) {
+        equals.iter().for_each(|&index| numbers[index as usize] = firsts.len() as u32);
+        firsts.push(equals[0]);
+    }
+    Ok((numbers, take(values, &UInt32Array::from(firsts), None)?))
+}
+
+/// What the digits of a [`Key`] stand for.
+#[derive(Clone)]
+pub(super) enum Digits {
+    Ranks { column: usize },
+    Integers { data_type: DataType, int: Int },
+    Listed(ArrayRef),
+}
+
+impl Digits {
+    /// Lets the digit of NULL, which is the least, stand for the least real value.
+    pub fn forget_null(&mut self) {
+        if let Self::Listed(values) = self
+            && values.len() > 1
+            && values.logical_null_count() > 0
+            && let Ok(shifted) =
+                take(values, &UInt32Array::from_iter_values((0..values.len() as u32).map(|digit| digit.max(1))), None)
+        {
+            *values = shifted;
+        }
+    }
+
+    /// `None` gives NULL.
+    pub fn values(&self, snapshot: &Snapshot, digits: &[Option<u64>]) -> Result<ArrayRef> {
+        match self {
+            Self::Ranks { column } => snapshot.values(*column, digits),
+            Self::Listed(values) => Ok(take(
+                values,
+                &digits.iter().map(|digit| digit.map(|digit| digit as u32)).collect::<UInt32Array>(),
+                None,
+            )?),
+            Self::Integers { data_type, int } => {
+                let keys = digits.iter().map(|digit| int.offset + int.scale * i128::from(digit.unwrap_or(0)));
+                Ok(array_from_keys(
+                    data_type,
+                    keys,
+                    digits.contains(&None).then(|| digits.iter().map(Option::is_some).collect()),
+                )?)
+            }
+        }
+    }
+}
+
+/// An expression whose values are numbered from 0 to `max`, where `valid` holds.
+#[derive(Clone)]
+pub(super) struct Key {
+    pub node: NodeId,
+    pub max: u64,
+    pub valid: Predicate,
+    pub digits: Digits,
+}
+
+/// A function's results, and the node that picks each row's.
+struct Table {
+    index: NodeId,
+    results: ArrayRef,
+    valid: Predicate,
+}
+
+/// Whether `expr` gives all instants of one day the same value.
+fn is_calendar_function(expr: &Expression, data_type: &DataType) -> bool {
+    let Some(function) = expr.downcast_ref::<ScalarFunctionExpr>() else {
+        return *data_type == DataType::Date32 && cast_input(expr).is_some_and(|input| input.is::<Column>());
+    };
+    let [part, input] = function.args() else { return false };
+    let part = literal(part).and_then(ScalarValue::try_as_str).flatten().unwrap_or_default().to_lowercase();
+    ["date_part", "date_trunc"].contains(&function.name())
+        && ["year", "quarter", "month", "week", "day", "dow", "doy"].contains(&part.as_str())
+        && cast_input(input).unwrap_or(input).is::<Column>()
+}
+
+impl Numbers<'_> {
+    /// Numbers the values of `expr` in any order.
+    pub fn key(&mut self, expr: &Expression) -> Translated<Key> {
+        let data_type = self.scope.data_type(expr)?;
+        if data_type.is_floating() || data_type.is_nested() {
+            return refuse(format!("keys of type {data_type} are not grouped on codes"));
+        }
+        if let Some(column) = expr.downcast_ref::<Column>().map(Column::index) {
+            let rank = self.rank(column)?;
+            return Ok(Key {
+                node: self.builder.raw(rank),
+                max: rank.max,
+                valid: self.scope.snapshot.not_null(column),
+                digits: Digits::Ranks { column },
+            });
+        }
+        // A table comes first, since it numbers only the values that occur.
+        self.ordered_key(expr).or_else(|refusal| match self.value(expr) {
+            Ok(Value { number: Number::Int(int), valid }) if int.scale != 0 || int.max == 0 => Ok(Key {
+                node: self.builder.raw(int),
+                max: int.max,
+                valid,
+                digits: Digits::Integers { data_type, int },
+            }),
+            _ => Err(refusal),
+        })
+    }
+
+    /// Numbers the values of a function of one column in ascending order.
+    pub fn ordered_key(&mut self, expr: &Expression) -> Translated<Key> {
+        let Table { index, results, valid } = self.table(expr)?;
+        let (numbers, values) = ordinals(&results)?;
+        Ok(Key {
+            node: self.builder.lookup(index, numbers),
+            max: values.len() as u64 - 1,
+            valid,
+            digits: Digits::Listed(values),
+        })
+    }
+
+    /// An integer function of one column.
+    pub(super) fn look_up(&mut self, expr: &Expression) -> Translated<Value> {
+        if !matches!(
+            Layout::of(&self.scope.data_type(expr)?),
+            Some(Layout::Signed(_) | Layout::Unsigned(_) | Layout::Boolean)
+        ) {
+            return refuse("it is no integer");
+        }
+        let Table { index, results, valid } = self.table(expr)?;
+        let keys = (0..results.len())
+            .map(|row| Ok(scalar_key(&ScalarValue::try_from_array(&results, row)?)))
+            .collect::<Translated<Vec<_>>>()?;
+        let least = keys.iter().flatten().min().copied().unwrap_or(0);
+        let words: Option<Vec<u32>> =
+            keys.iter().map(|key| key.unwrap_or(least).checked_sub(least)?.try_into().ok()).collect();
+        let Some(words) = words else { return refuse("its values span more than 32 bits") };
+        let max = words.iter().copied().max().unwrap_or(0).into();
+        Ok(Value {
+            number: Number::Int(Int { node: Some(self.builder.lookup(index, words)), max, scale: 1, offset: least }),
+            valid,
+        })
+    }
+
+    fn table(&mut self, expr: &Expression) -> Translated<Table> {
+        let Some(column) = self.scope.only_column(expr) else {
+            return refuse("it is no function of one decomposed column");
+        };
+        let (snapshot, limit) =
+            (self.scope.snapshot, (self.scope.snapshot.rows as u64 / 256).clamp(SMALL_TABLE, LARGE_TABLE));
+        self.require_whole(column)?;
+        let rank = self.rank(column)?;
+        if rank.max >= limit {
+            return self.calendar_table(expr, column, rank, limit);
+        }
+        let results = self.scope.tabulate(expr, column)?;
+        let (nulls, ranks) = (results.logical_nulls(), rank.max as usize + 1);
+        let valid = nulls.filter(|nulls| nulls.null_count() > 0).map_or(Predicate::TRUE, |nulls| {
+            let ranges =
+                nulls.slice(0, ranks).valid_slices().map(|(start, end)| [start as u64, end as u64 - 1]).collect();
+            snapshot.member(column, ranges, nulls.len() > ranks && nulls.is_valid(ranks))
+        });
+        let (rank, null) = (self.builder.raw(rank), self.builder.constant(ranks as u64));
+        Ok(Table { index: self.builder.choose(&snapshot.not_null(column), rank, null, true), results, valid })
+    }
+
+    /// A calendar function of a timestamp, with one result for each stretch of time on which it is constant.
+    fn calendar_table(&mut self, expr: &Expression, column: usize, rank: Int, limit: u64) -> Translated<Table> {
+        let (domain, column_type) = (self.scope.domain(column)?, self.scope.schema().field(column).data_type().clone());
+        let tick =
+            nanoseconds(&column_type).filter(|_| matches!(column_type, DataType::Timestamp(..) | DataType::Date64));
+        let is_calendar = is_calendar_function(expr, &self.scope.data_type(expr)?);
+        for size in tick.filter(|_| is_calendar).iter().flat_map(|tick| BUCKETS.map(|bucket| bucket / tick)) {
+            let start = domain.base.div_euclid(size) * size;
+            let count = (domain.max_key() - start) / size + 1;
+            if count > (4 * limit).into() {
+                break;
+            }
+            let results = |within: i128| {
+                let keys = (0..count as usize)
+                    .map(|bucket| (start + bucket as i128 * size + within).clamp(domain.base, domain.max_key()));
+                self.scope.evaluate(expr, column, array_from_keys(&column_type, keys, None)?)
+            };
+            let (first, last) = (results(0)?, results(size - 1)?);
+            if first == last && first.logical_null_count() == 0 {
+                let bucket = self.builder.divide(rank.affine(domain.step.into(), domain.base - start)?, size)?;
+                return Ok(Table {
+                    index: self.builder.raw(bucket),
+                    results: Arc::clone(&first),
+                    valid: self.scope.snapshot.not_null(column),
+                });
+            }
+        }
+        refuse("its column has too many possible values")
+    }
+}

@@ -1,0 +1,142 @@
+//! SQL's three-valued logic, as two-valued predicates.
+//!
+//! An expression is translated for one truth value at a time: the rows that make it true, or those
+//! that make it false. The remaining rows make it NULL.
+
+use std::cell::Cell;
+
+use datafusion::arrow::array::{Array, AsArray};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr, IsNotNullExpr, IsNullExpr, NotExpr};
+
+use super::casts::Monotone;
+use super::{Expression, Scope, Translated, literal, refuse};
+use crate::column::Layout;
+use crate::program::{MAX_NESTING, Predicate};
+
+const MAX_DEPTH: usize = 64;
+/// Tests of tests are translated for both truth values, so nodes may be visited many times.
+const MAX_VISITS: usize = 1 << 20;
+
+/// The rows that make `expr` true.
+pub(crate) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Predicate> {
+    let predicate = Logic { scope, visits: Cell::new(0) }.rows(expr, true, 0)?;
+    if predicate.nesting() > MAX_NESTING {
+        return refuse(format!("AND and OR alternate more than {MAX_NESTING} times"));
+    }
+    Ok(predicate)
+}
+
+struct Logic<'a> {
+    scope: Scope<'a>,
+    visits: Cell<usize>,
+}
+
+/// The operands of a chain of one operator, which may be too long for recursion.
+fn chain(expr: &Expression, operator: Operator) -> Vec<&Expression> {
+    let (mut pending, mut operands) = (vec![expr], Vec::new());
+    while let Some(expr) = pending.pop() {
+        match expr.downcast_ref::<BinaryExpr>().filter(|binary| *binary.op() == operator) {
+            Some(binary) => pending.extend([binary.right(), binary.left()]),
+            None => operands.push(expr),
+        }
+    }
+    operands
+}
+
+impl Logic<'_> {
+    /// The rows where `expr` is `truth`.
+    fn rows(&self, expr: &Expression, truth: bool, depth: usize) -> Translated<Predicate> {
+        if depth > MAX_DEPTH || self.visits.replace(self.visits.get() + 1) > MAX_VISITS {
+            return refuse("it is nested too deeply");
+        }
+        let binary = expr.downcast_ref::<BinaryExpr>();
+        if let Some(&operator @ (Operator::And | Operator::Or)) = binary.map(BinaryExpr::op) {
+            let parts = chain(expr, operator)
+                .into_iter()
+                .map(|part| self.rows(part, truth, depth + 1))
+                .collect::<Translated<Vec<_>>>()?;
+            return Ok(if (operator == Operator::And) == truth {
+                Predicate::all(parts)
+            } else {
+                Predicate::any(parts)
+            });
+        } else if let Some(not) = expr.downcast_ref::<NotExpr>() {
+            return self.rows(not.arg(), !truth, depth + 1);
+        } else if let Some(value) = literal(expr) {
+            return Ok(Predicate::constant(*value == ScalarValue::Boolean(Some(truth))));
+        } else if let Some(column) = self.scope.only_column(expr)
+            && matches!(self.scope.layout(column), Some(Layout::Text | Layout::Boolean))
+        {
+            return self.by_dictionary(expr, column, truth);
+        }
+        let oriented = |predicate: Predicate, holds: bool| if holds == truth { predicate } else { !predicate };
+        if let Some(test) = expr.downcast_ref::<IsNullExpr>() {
+            Ok(oriented(self.not_null(test.arg(), depth)?, false))
+        } else if let Some(test) = expr.downcast_ref::<IsNotNullExpr>() {
+            Ok(oriented(self.not_null(test.arg(), depth)?, true))
+        } else if let Some(list) = expr.downcast_ref::<InListExpr>() {
+            self.scope.in_list(list, truth != list.negated())
+        } else if let Some(binary) = binary {
+            let (equal, valid) = match binary.op() {
+                _ if self.scope.data_type(binary.left())? == DataType::Boolean => {
+                    self.compare_booleans(binary, depth)?
+                }
+                _ => self.scope.compare(binary)?,
+            };
+            Ok(match binary.op() {
+                Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => {
+                    let [left, right] = valid;
+                    let same = Predicate::all([equal, left.clone(), right.clone()]).or((!left).and(!right));
+                    oriented(same, *binary.op() == Operator::IsNotDistinctFrom)
+                }
+                _ => Predicate::all([oriented(equal, true)].into_iter().chain(valid)),
+            })
+        } else {
+            refuse("it is no comparison of a column")
+        }
+    }
+
+    fn not_null(&self, expr: &Expression, depth: usize) -> Translated<Predicate> {
+        if self.scope.data_type(expr)? == DataType::Boolean {
+            return Ok(self.rows(expr, true, depth + 1)?.or(self.rows(expr, false, depth + 1)?));
+        }
+        Ok(self.scope.snapshot.not_null(Monotone::new(self.scope, expr)?.column))
+    }
+
+    /// As [`Scope::compare`], for operands that are themselves predicates. IS TRUE and its kin arrive so.
+    fn compare_booleans(&self, binary: &BinaryExpr, depth: usize) -> Translated<(Predicate, [Predicate; 2])> {
+        let truths =
+            |side: &Expression| Translated::Ok([self.rows(side, false, depth + 1)?, self.rows(side, true, depth + 1)?]);
+        let (left, right) = (truths(binary.left())?, truths(binary.right())?);
+        let pairs: &[(usize, usize)] = match binary.op() {
+            Operator::Eq | Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => &[(0, 0), (1, 1)],
+            Operator::NotEq => &[(0, 1), (1, 0)],
+            Operator::Lt => &[(0, 1)],
+            Operator::Gt => &[(1, 0)],
+            Operator::LtEq => &[(0, 0), (0, 1), (1, 1)],
+            Operator::GtEq => &[(0, 0), (1, 0), (1, 1)],
+            _ => return refuse("it is no comparison"),
+        };
+        let holds = Predicate::any(pairs.iter().map(|&(a, b)| left[a].clone().and(right[b].clone())));
+        if holds.size() > MAX_VISITS / 16 {
+            return refuse("it is nested too deeply");
+        }
+        Ok((holds, [left, right].map(Predicate::any)))
+    }
+
+    /// Evaluates `expr` once for each distinct value of its column.
+    fn by_dictionary(&self, expr: &Expression, column: usize, truth: bool) -> Translated<Predicate> {
+        let results = self.scope.tabulate(expr, column)?;
+        let Some(results) = results.as_boolean_opt() else { return refuse("it is not boolean") };
+        let ranks = self.scope.domain(column)?.max_code as usize + 1;
+        let holds = |index: usize| index < results.len() && results.is_valid(index) && results.value(index) == truth;
+        Ok(self.scope.snapshot.member(
+            column,
+            (0..ranks).filter(|&rank| holds(rank)).map(|rank| [rank as u64; 2]).collect(),
+            holds(ranks),
+        ))
+    }
+}

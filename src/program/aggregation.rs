@@ -1,0 +1,170 @@
+//! Grouped aggregates as arithmetic on 64-bit words.
+//!
+//! Integer arithmetic wraps. Whoever builds a program has shown from the columns' bounds that each
+//! word that is summed, compared or used as an index is exact. NULLs never reach the arithmetic:
+//! they are part of a slot's condition.
+
+use std::sync::Arc;
+
+use super::Predicate;
+use crate::column::{float_from_key, float_key};
+
+/// A position in [`Aggregation::nodes`].
+pub(crate) type NodeId = usize;
+
+/// Defines each operator once: its name here, its name in `cl/arithmetic.cl`, and its meaning.
+macro_rules! operators {
+    ($($variant:ident $name:literal |$a:pat_param, $b:pat_param| $body:expr,)*) => {
+        /// Floats travel as the bits of an `f64`. Unary operators ignore their second operand.
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub(crate) enum Operator { $($variant),* }
+
+        impl Operator {
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),* }
+            }
+
+            #[inline(always)]
+            pub fn apply(self, left: &[u64], right: &[u64], results: &mut [u64]) {
+                let rows = results.iter_mut().zip(left.iter().zip(right));
+                match self {
+                    $(Self::$variant => for (result, (&$a, &$b)) in rows { *result = $body }),*
+                }
+            }
+        }
+    };
+}
+
+operators! {
+    Add "word_add" |a, b| a.wrapping_add(b),
+    Multiply "word_multiply" |a, b| a.wrapping_mul(b),
+    Divide "word_divide" |a, b| a.checked_div(b).unwrap_or(0),
+    Minimum "word_minimum" |a, b| a.min(b),
+    And "word_and" |a, b| a & b,
+    FloatAdd "float_add" |a, b| (f64::from_bits(a) + f64::from_bits(b)).to_bits(),
+    FloatSubtract "float_subtract" |a, b| (f64::from_bits(a) - f64::from_bits(b)).to_bits(),
+    FloatMultiply "float_multiply" |a, b| (f64::from_bits(a) * f64::from_bits(b)).to_bits(),
+    FloatDivide "float_divide" |a, b| (f64::from_bits(a) / f64::from_bits(b)).to_bits(),
+    FloatFromSigned "float_from_signed" |a, _| (a as i64 as f64).to_bits(),
+    FloatFromUnsigned "float_from_unsigned" |a, _| (a as f64).to_bits(),
+    FloatFromKey32 "float_from_key32" |a, _| float_from_key(a as i64, 4).to_bits(),
+    FloatFromKey64 "float_from_key64" |a, _| float_from_key(a as i64, 8).to_bits(),
+    FloatToSingle "float_to_single" |a, _| f64::from(f64::from_bits(a) as f32).to_bits(),
+    FloatToKey "float_to_key" |a, _| float_key(f64::from_bits(a)) as u64,
+}
+
+impl Operator {
+    pub fn is_float(self) -> bool {
+        !matches!(self, Self::Add | Self::Multiply | Self::Divide | Self::Minimum | Self::And)
+    }
+}
+
+/// One word for each row. A node reads only the nodes before it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Node {
+    Rank { column: usize },
+    Constant(u64),
+    Affine { input: NodeId, scale: u64, offset: u64 },
+    Apply(Operator, NodeId, NodeId),
+    Lookup { input: NodeId, table: Arc<[u32]> },
+    Choose { condition: usize, then: NodeId, otherwise: NodeId },
+}
+
+impl Node {
+    pub fn inputs_mut(&mut self) -> impl Iterator<Item = &mut NodeId> {
+        let inputs = match self {
+            Self::Rank { .. } | Self::Constant(_) => [None, None],
+            Self::Affine { input, .. } | Self::Lookup { input, .. } => [Some(input), None],
+            Self::Apply(_, a, b) | Self::Choose { then: a, otherwise: b, .. } => [Some(a), Some(b)],
+        };
+        inputs.into_iter().flatten()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fold {
+    Count,
+    Sum(NodeId),
+    /// A minimum is the maximum of the mirrored word.
+    Max(NodeId),
+    FloatSum(NodeId),
+}
+
+impl Fold {
+    pub fn input(mut self) -> Option<NodeId> {
+        self.input_mut().copied()
+    }
+
+    pub fn input_mut(&mut self) -> Option<&mut NodeId> {
+        match self {
+            Self::Count => None,
+            Self::Sum(node) | Self::Max(node) | Self::FloatSum(node) => Some(node),
+        }
+    }
+
+    /// Combines two totals. Zero is neutral for every fold.
+    #[inline(always)]
+    pub fn merge(self, a: u128, b: u128) -> u128 {
+        match self {
+            Self::Count | Self::Sum(_) => a.wrapping_add(b),
+            Self::Max(_) => a.max(b),
+            Self::FloatSum(_) => (f64::from_bits(a as u64) + f64::from_bits(b as u64)).to_bits().into(),
+        }
+    }
+}
+
+/// One total in each group, over the rows that meet a condition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Slot {
+    pub fold: Fold,
+    pub condition: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Aggregation {
+    pub nodes: Vec<Node>,
+    /// For each node, whether it is known to fit 32 bits whatever the query's literals are.
+    pub narrow: Vec<bool>,
+    pub conditions: Vec<Predicate>,
+    pub slots: Vec<Slot>,
+    /// Each row's group, below `groups`. `None` puts all rows in group 0.
+    pub group: Option<NodeId>,
+    pub groups: usize,
+    /// Reads every residual bit as zero.
+    pub approximate: bool,
+}
+
+impl Aggregation {
+    /// The columns whose ranks are read, in node order.
+    pub fn columns(&self) -> impl Iterator<Item = usize> {
+        self.nodes.iter().filter_map(|node| if let Node::Rank { column } = node { Some(*column) } else { None })
+    }
+}
+
+/// The partial or final result of an [`Aggregation`]: for each group, a total for each slot.
+pub(crate) struct Totals {
+    pub cells: Vec<u128>,
+    slots: usize,
+}
+
+impl Totals {
+    pub fn new(groups: usize, slots: usize) -> Self {
+        Self { cells: vec![0; groups * slots], slots }
+    }
+
+    /// One group with one count.
+    pub fn of_count(rows: usize) -> Self {
+        Self { cells: vec![rows as u128], slots: 1 }
+    }
+
+    pub fn get(&self, group: usize, slot: usize) -> u128 {
+        self.cells[group * self.slots + slot]
+    }
+
+    /// Adds in the cells of other totals of the same slots.
+    pub fn merge(cells: &mut [u128], others: &[u128], slots: &[Slot]) {
+        for ((cell, &other), slot) in cells.iter_mut().zip(others).zip(slots.iter().cycle()) {
+            *cell = slot.fold.merge(*cell, other);
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! What to compute, as plain data that both executors run.
+//!
+//! Programs speak of *ranks*: a column's codes under the one encoding that covers the whole table.
+//! Binding turns them into the codes of one segment, and relaxing into a replica's approximations.
+
+mod aggregation;
+mod approximation;
+mod predicate;
+mod rank_set;
+mod steps;
+
+pub(crate) use aggregation::{Aggregation, Fold, Node, NodeId, Operator, Slot, Totals};
+pub(crate) use approximation::{Approximation, Relaxed, Tie};
+pub(crate) use predicate::{Comparison, MAX_NESTING, Operand, Predicate};
+pub(crate) use rank_set::{Class, RankSet};
+pub(crate) use steps::{CodeRange, ColumnFacts, Nulls, Rounding, Step, Test, bind, compare_plane};

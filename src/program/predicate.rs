@@ -1,0 +1,157 @@
+//! Two-valued predicates over a table's ranks.
+//!
+//! SQL's third value is gone by this point: a predicate says which rows make a SQL expression
+//! true, and NULL is a member of a set like any other value.
+
+use std::collections::BTreeMap;
+use std::ops::Not;
+use std::sync::Arc;
+
+use super::RankSet;
+use crate::column::Encoding;
+
+/// The deepest alternation of AND and OR. It sizes a stack in the kernels.
+pub(crate) const MAX_NESTING: usize = 16;
+
+/// One side of a [`Comparison`]: an order-preserving map from a column's ranks to a common scale.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Operand {
+    pub column: usize,
+    pub scale: u64,
+    pub offset: u64,
+    /// Applied last. Strings need it, as their ranks are not in order.
+    pub table: Option<Arc<[u32]>>,
+}
+
+impl Operand {
+    /// The scale and offset for the codes of a segment that has these ranks.
+    pub fn on_codes(&self, ranks: &Encoding) -> (u64, u64) {
+        (ranks.step.wrapping_mul(self.scale), ranks.base as u64 * self.scale + self.offset)
+    }
+}
+
+/// `left < right` or `left = right`. It says nothing of NULLs, which are tested beside it.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Comparison {
+    pub operands: [Operand; 2],
+    pub equality: bool,
+    /// Where -0.0 lies on the common scale. It counts as +0.0, which comes next.
+    pub negative_zero: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Predicate {
+    Member {
+        column: usize,
+        set: Arc<RankSet>,
+    },
+    Compare(Arc<Comparison>),
+    /// A conjunction, true when empty.
+    All(Vec<Predicate>),
+    Not(Box<Predicate>),
+}
+
+impl Predicate {
+    pub const TRUE: Self = Self::All(Vec::new());
+
+    pub fn constant(value: bool) -> Self {
+        if value { Self::TRUE } else { !Self::TRUE }
+    }
+
+    pub fn member(column: usize, set: RankSet) -> Self {
+        Self::Member { column, set: Arc::new(set) }
+    }
+
+    /// The conjunction, with all sets of one column merged into one test.
+    pub fn all(parts: impl IntoIterator<Item = Self>) -> Self {
+        let mut sets = BTreeMap::<usize, Vec<Arc<RankSet>>>::new();
+        let mut others = Vec::new();
+        for part in parts.into_iter().flat_map(|part| if let Self::All(inner) = part { inner } else { vec![part] }) {
+            match part {
+                Self::Member { column, set } => sets.entry(column).or_default().push(set),
+                other => others.push(other),
+            }
+        }
+        let mut members: Vec<_> = sets.into_iter().map(|(column, sets)| (column, intersection(sets))).collect();
+        // Later tests read nothing for rows that earlier ones have ruled out.
+        members.sort_by_key(|(_, set)| set.ranges().len());
+        let mut parts: Vec<_> =
+            members.into_iter().map(|(column, set)| Self::Member { column, set }).chain(others).collect();
+        if parts.len() == 1 { parts.remove(0) } else { Self::All(parts) }
+    }
+
+    pub fn any(parts: impl IntoIterator<Item = Self>) -> Self {
+        !Self::all(parts.into_iter().map(Not::not))
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self::all([self, other])
+    }
+
+    pub fn or(self, other: Self) -> Self {
+        Self::any([self, other])
+    }
+
+    pub fn nesting(&self) -> usize {
+        match self {
+            Self::Member { .. } | Self::Compare(_) => 0,
+            Self::All(parts) => parts.iter().map(Self::nesting).max().unwrap_or(0),
+            Self::Not(inner) => 1 + inner.nesting(),
+        }
+    }
+
+    /// How many tests it has.
+    pub fn size(&self) -> usize {
+        let mut size = 0;
+        self.for_each_column(&mut |_| size += 1);
+        size
+    }
+
+    /// A guess at the share of rows that pass, as if ranks were uniform and columns independent.
+    pub fn selectivity(&self) -> f64 {
+        match self {
+            Self::Member { set, .. } => {
+                set.ranges().iter().map(|[first, last]| (last - first) as f64 + 1.0).sum::<f64>()
+                    / (set.max as f64 + 1.0)
+            }
+            Self::Compare(comparison) => {
+                if comparison.equality {
+                    0.1
+                } else {
+                    0.5
+                }
+            }
+            Self::All(parts) => parts.iter().map(Self::selectivity).product(),
+            Self::Not(inner) => 1.0 - inner.selectivity(),
+        }
+    }
+
+    pub fn for_each_column(&self, visit: &mut impl FnMut(usize)) {
+        match self {
+            Self::Member { column, .. } => visit(*column),
+            Self::Compare(comparison) => comparison.operands.iter().for_each(|operand| visit(operand.column)),
+            Self::All(parts) => parts.iter().for_each(|part| part.for_each_column(visit)),
+            Self::Not(inner) => inner.for_each_column(visit),
+        }
+    }
+}
+
+fn intersection(mut sets: Vec<Arc<RankSet>>) -> Arc<RankSet> {
+    if sets.len() == 1 {
+        return sets.remove(0);
+    }
+    let gaps = sets.iter().flat_map(|set| set.gaps()).collect();
+    Arc::new(RankSet::new(gaps, sets[0].max, sets.iter().any(|set| !set.has_null)).complement())
+}
+
+impl Not for Predicate {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        match self {
+            Self::Member { column, set } => Self::member(column, set.complement()),
+            Self::Not(inner) => *inner,
+            other => Self::Not(Box::new(other)),
+        }
+    }
+}

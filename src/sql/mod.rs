@@ -1,0 +1,64 @@
+//! The `bwd_*` functions, and the one call that adds everything to a session.
+
+mod decompose;
+mod functions;
+mod guard;
+mod replacements;
+
+use std::sync::Arc;
+
+use datafusion::execution::SessionStateBuilder;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::prelude::SessionContext;
+
+use crate::plan::{FuseOperators, Settings};
+use replacements::Replacements;
+
+/// Adds the `bwd_*` functions, the `bwd.*` settings and the operators to a session.
+///
+/// The session keeps its id, tables, functions, rules, planner and settings. DataFusion has no way
+/// to carry prepared statements into a session's new state, so call this before any `PREPARE`.
+/// A second call does nothing. No device is started until a table is decomposed.
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> datafusion::error::Result<()> {
+/// let context = datafusion::prelude::SessionContext::new();
+/// datafusion_bwd::enable(&context);
+///
+/// context.sql("CREATE TABLE t AS SELECT value AS v FROM range(1000)").await?.collect().await?;
+/// context.sql("SELECT * FROM bwd_decompose('t', 'v=6')").await?.collect().await?;
+/// assert_eq!(context.sql("SELECT v FROM t WHERE v < 10").await?.count().await?, 10);
+/// # Ok(())
+/// # }
+/// ```
+pub fn enable(context: &SessionContext) {
+    let state = context.state_ref();
+    let mut state = state.write();
+    let mut rules = state.physical_optimizers().to_vec();
+    if rules.iter().any(|rule| rule.name() == FuseOperators.name()) {
+        return;
+    }
+    // Stock first answers what it can from statistics, and pushes limits into DISTINCT.
+    let before = rules.iter().rposition(|rule| {
+        ["aggregate_statistics", "join_selection", "LimitedDistinctAggregation"].contains(&rule.name())
+    });
+    rules.insert(before.map_or(0, |index| index + 1), Arc::new(FuseOperators));
+
+    let replacements = Arc::new(Replacements::default());
+    let planner =
+        guard::GuardedPlanner { inner: Arc::clone(state.query_planner()), replacements: Arc::clone(&replacements) };
+    let mut enabled = SessionStateBuilder::new_from_existing(state.clone())
+        .with_session_id(state.session_id().into())
+        .with_analyzer_rule(Arc::clone(&replacements) as _)
+        .with_physical_optimizer_rules(rules)
+        .with_query_planner(Arc::new(planner))
+        .build();
+    // The builder changes one of the settings.
+    *enabled.config_mut() = state.config().clone();
+    if enabled.config_options().extensions.get::<Settings>().is_none() {
+        enabled.config_mut().options_mut().extensions.insert(Settings::default());
+    }
+    functions::register(&mut enabled, replacements);
+    *state = enabled;
+}

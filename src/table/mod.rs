@@ -1,0 +1,62 @@
+//! Tables as snapshots of segments, their placement on devices, and the sharing of work.
+
+mod aggregate;
+mod allotment;
+mod batches;
+mod dispatch;
+mod execution;
+mod loader;
+mod placement;
+mod pool;
+mod selection;
+mod snapshot;
+mod task;
+mod threshold;
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+pub(crate) use batches::BatchReader;
+pub(crate) use execution::{Execution, Metrics, Options};
+pub(crate) use loader::{Loader, merge_small};
+pub(crate) use placement::{Use, settle_all};
+pub(crate) use pool::on_pool;
+pub(crate) use selection::{Part, Selection};
+pub(crate) use snapshot::{Format, Origin, Snapshot, StoredSegment};
+pub(crate) use task::{Piece, Task};
+
+/// A decomposed table. Its rows change only by swapping one snapshot for the next.
+pub(crate) struct Table {
+    current: RwLock<Arc<Snapshot>>,
+    placement: placement::Placement,
+}
+
+impl Table {
+    pub fn new(snapshot: Snapshot) -> Arc<Self> {
+        let placement = placement::Placement::new(snapshot.columns.len());
+        let table = Arc::new(Self { current: RwLock::new(Arc::new(snapshot)), placement });
+        placement::register(&table);
+        table
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        Arc::clone(&self.current.read())
+    }
+
+    /// Callers take turns, so that no change is lost. Replicas follow with the next query.
+    pub fn publish(&self, snapshot: impl Into<Arc<Snapshot>>) {
+        // Freed after the lock is released.
+        let previous = std::mem::replace(&mut *self.current.write(), snapshot.into());
+        drop(previous);
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        // The replicas go first, so that the memory they free can be handed on.
+        let empty = Snapshot::new(Arc::clone(&self.snapshot().format), Vec::new());
+        self.publish(empty);
+        self.placement.release();
+    }
+}

@@ -1,0 +1,60 @@
+//! CPU work off the async runtime.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use datafusion::common::{Result, internal_datafusion_err};
+use futures::channel::oneshot;
+use parking_lot::Mutex;
+
+/// Starts `work` on the thread pool at once.
+pub(crate) fn on_pool<T, F>(work: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
+where
+    T: Send + 'static,
+    F: FnOnce() -> Result<T> + Send + 'static,
+{
+    let (sender, receiver) = oneshot::channel();
+    rayon::spawn(move || {
+        if !sender.is_canceled()
+            && let Ok(result) = catch_unwind(AssertUnwindSafe(work))
+        {
+            drop(sender.send(result));
+        }
+    });
+    async { receiver.await.map_err(|_| internal_datafusion_err!("a bwd worker thread panicked"))? }
+}
+
+struct CancelOnDrop(Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Lets up to `workers` threads draw from `items`; with none, the caller does the work, which must
+/// be brief. Dropping the future ends the items early.
+pub(super) async fn share<I, T, F>(items: Vec<I>, workers: usize, work: F) -> Result<Vec<T>>
+where
+    I: Send + 'static,
+    T: Send + 'static,
+    F: Fn(&mut dyn Iterator<Item = I>) -> T + Send + Sync + 'static,
+{
+    if workers == 0 {
+        return Ok(vec![work(&mut items.into_iter())]);
+    }
+    let cancel = CancelOnDrop(Arc::default());
+    let workers = workers.min(items.len()).min(rayon::current_num_threads());
+    let shared = Arc::new((Mutex::new(items.into_iter()), work));
+    let workers = (0..workers).map(|_| {
+        let (shared, cancelled) = (Arc::clone(&shared), Arc::clone(&cancel.0));
+        on_pool(move || {
+            let (items, work) = &*shared;
+            Ok(work(&mut std::iter::from_fn(|| {
+                if cancelled.load(Ordering::Relaxed) { None } else { items.lock().next() }
+            })))
+        })
+    });
+    futures::future::try_join_all(workers.collect::<Vec<_>>()).await
+}

@@ -1,0 +1,82 @@
+//! A predicate bound to the segments of a snapshot.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Snapshot;
+use crate::cpu::TILE_ROWS;
+use crate::program::{Approximation, Predicate, Rounding, Step, bind};
+
+/// Rows of one segment that start on a tile, and the steps that they have to pass.
+#[derive(Clone)]
+pub(crate) struct Part {
+    pub segment: usize,
+    pub rows: Range<usize>,
+    /// Empty where the segment's bounds accept every row.
+    pub steps: Arc<[Step]>,
+}
+
+impl Part {
+    /// Cuts off the first `rows` rows, rounded up to whole tiles.
+    fn take(&mut self, rows: usize) -> Self {
+        let middle = self.rows.end.min(self.rows.start + rows.next_multiple_of(TILE_ROWS));
+        let start = std::mem::replace(&mut self.rows.start, middle);
+        Self { rows: start..middle, ..self.clone() }
+    }
+}
+
+/// The parts of a table that may hold matching rows, in the table's order.
+#[derive(Clone, Default)]
+pub(crate) struct Selection(pub Vec<Part>);
+
+impl Selection {
+    pub fn new(snapshot: &Snapshot, predicate: &Predicate) -> Self {
+        Self::bind(snapshot, |segment| bind(predicate, snapshot.facts(segment), None))
+    }
+
+    /// The rows that these approximations of each segment show to match or, if `widen`, do not rule out.
+    pub fn rounded(
+        snapshot: &Snapshot,
+        predicate: &Predicate,
+        approximations: &[Vec<Approximation>],
+        widen: bool,
+    ) -> Self {
+        Self::bind(snapshot, |segment| {
+            bind(predicate, snapshot.facts(segment), Some(Rounding { widen, approximations: &approximations[segment] }))
+        })
+    }
+
+    fn bind(snapshot: &Snapshot, steps: impl Fn(usize) -> Option<Vec<Step>>) -> Self {
+        let parts = snapshot.segments.iter().enumerate().filter_map(|(segment, stored)| {
+            Some(Part { segment, steps: steps(segment)?.into(), rows: 0..stored.data.rows })
+        });
+        Self(parts.collect())
+    }
+
+    pub fn rows(&self) -> usize {
+        self.0.iter().map(|part| part.rows.len()).sum()
+    }
+
+    /// The rows that segment bounds leave open.
+    pub fn rows_to_test(&self) -> usize {
+        self.0.iter().filter(|part| !part.steps.is_empty()).map(|part| part.rows.len()).sum()
+    }
+
+    /// Cuts the selection into at most `count` of about equal size.
+    pub fn split(&self, count: usize) -> Vec<Self> {
+        let size = self.rows().div_ceil(count.max(1));
+        let (mut selections, mut room) = (vec![Self::default()], size);
+        for mut part in self.0.iter().cloned() {
+            while !part.rows.is_empty() {
+                if room == 0 {
+                    selections.push(Self::default());
+                    room = size;
+                }
+                let head = part.take(room);
+                room = room.saturating_sub(head.rows.len());
+                selections.last_mut().into_iter().for_each(|selection| selection.0.push(head.clone()));
+            }
+        }
+        selections
+    }
+}

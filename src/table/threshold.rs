@@ -1,0 +1,130 @@
+//! Finds a rank that the first `k` matching rows in some order all reach.
+//!
+//! The CPU looks at a few promising segments. The k-th best row among them bounds the k-th best of
+//! all, and an ordinary filter on that bound then leaves few candidates.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+
+use super::{Execution, Selection, Snapshot, Task};
+use crate::cpu::{self, Mask, Order};
+use crate::program::{Nulls, Predicate};
+
+/// About this many candidates cost less to sort than a better threshold costs to find.
+const CANDIDATES: usize = 1 << 12;
+const MIN_SAMPLE_ROWS: usize = 1 << 20;
+
+pub(crate) struct Threshold {
+    order: Order,
+    /// `None` for NULL.
+    rank: Option<u64>,
+    /// Whether very many rows seem to have this very rank.
+    pub crowded: bool,
+}
+
+/// Sorts first rows first.
+fn sort_key(order: Order, rank: Option<u64>) -> (bool, u64) {
+    (rank.is_none() != order.nulls_first, rank.map_or(0, |rank| if order.descending { !rank } else { rank }))
+}
+
+impl Threshold {
+    /// The rows that sort before the threshold.
+    pub fn beyond(&self, snapshot: &Snapshot) -> Predicate {
+        let Order { column, descending, nulls_first } = self.order;
+        let max = snapshot.domain(column).max_code;
+        let range = match self.rank {
+            None => (!nulls_first).then_some([0, max]),
+            Some(rank) if descending => (rank < max).then(|| [rank + 1, max]),
+            Some(rank) => (rank > 0).then(|| [0, rank - 1]),
+        };
+        snapshot.member(column, range.into_iter().collect(), nulls_first && self.rank.is_some())
+    }
+
+    /// The rows that tie with it.
+    pub fn level(&self, snapshot: &Snapshot) -> Predicate {
+        snapshot.member(
+            self.order.column,
+            self.rank.map(|rank| [rank, rank]).into_iter().collect(),
+            self.rank.is_none(),
+        )
+    }
+
+    /// The rows that sort before it or tie with it.
+    pub fn reached(&self, snapshot: &Snapshot) -> Predicate {
+        self.beyond(snapshot).or(self.level(snapshot))
+    }
+}
+
+impl Execution {
+    /// `None` where so few rows match that they can all be candidates.
+    pub async fn threshold(
+        self: &Arc<Self>,
+        selection: &Selection,
+        order: Order,
+        k: usize,
+    ) -> Result<Option<Threshold>> {
+        let best = |segment: usize| {
+            let facts = self.snapshot.facts(segment)[order.column];
+            let rank = if order.descending { facts.ranks.max_key() } else { facts.ranks.base } as u64;
+            Some(rank).filter(|_| facts.nulls == Nulls::None || facts.nulls == Nulls::Some && !order.nulls_first)
+        };
+        let mut parts = selection.0.clone();
+        parts.sort_by_key(|part| sort_key(order, best(part.segment)));
+        // Each segment that the filter accepts whole has a row at its own bound.
+        let by_bounds = parts.iter().filter(|part| part.steps.is_empty()).nth(k - 1).map(|part| best(part.segment));
+
+        let total = selection.rows();
+        let mut wanted =
+            if by_bounds.is_some() { 0 } else { total / CANDIDATES.max(16 * k).div_ceil(k) }.max(MIN_SAMPLE_ROWS);
+        let (mut parts, mut ranks, mut seen) = (parts.iter().peekable(), Vec::new(), 0);
+        loop {
+            // A segment is taken whole, since its best rows may all lie at its end.
+            let (mut round, first_round) = (Vec::<Task>::new(), seen == 0);
+            while let Some(part) = parts.next_if(|_| seen < wanted) {
+                seen += part.rows.len();
+                round.extend(Task::scanning(part));
+            }
+            ranks.extend(
+                self.share(round, (1, usize::MAX), move |this, tasks| this.best_ranks(tasks, order, k))
+                    .await?
+                    .into_iter()
+                    .flatten(),
+            );
+            ranks.sort_unstable_by_key(|&(rank, _)| sort_key(order, rank));
+            if ranks.len() >= k {
+                break;
+            } else if parts.peek().is_none() || (first_round && self.count(selection, total).await? <= 64 * CANDIDATES)
+            {
+                return Ok(None);
+            }
+            wanted = 4 * seen;
+        }
+        let rank = by_bounds.into_iter().chain([ranks[k - 1].0]).min_by_key(|&rank| sort_key(order, rank)).flatten();
+        let tied: usize = ranks.iter().filter(|(other, _)| *other == rank).map(|(_, weight)| weight).sum();
+        Ok(Some(Threshold { order, rank, crowded: tied > 8 && tied * (total / seen) > 16 * CANDIDATES }))
+    }
+
+    /// The ranks of each task's best rows, each with the number of rows that it stands for.
+    fn best_ranks(&self, tasks: &mut dyn Iterator<Item = Task>, order: Order, k: usize) -> Vec<(Option<u64>, usize)> {
+        let _timer = self.metrics.cpu_scan_time.timer();
+        let mut ranks = Vec::new();
+        for Task { part, .. } in tasks {
+            let segment = self.snapshot.view(part.segment);
+            let mut mask = Mask::full(part.rows.clone());
+            cpu::evaluate(&part.steps, segment, &mut mask);
+            let (codes, more_ties) = cpu::best_codes(segment.data.coded(order.column), order, mask, k);
+            let mut found: Vec<_> = codes
+                .into_iter()
+                .map(|code| (code.map(|code| segment.facts[order.column].ranks.key(code) as u64), 1))
+                .collect();
+            found
+                .iter_mut()
+                .max_by_key(|(rank, _)| sort_key(order, *rank))
+                .into_iter()
+                .for_each(|(_, weight)| *weight += more_ties);
+            ranks.append(&mut found);
+        }
+        ranks
+    }
+}

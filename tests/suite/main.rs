@@ -1,0 +1,14 @@
+//! The integration tests, in one binary, since each would otherwise link DataFusion anew.
+//!
+//! `BWD_TEST_DEVICES` is the `bwd.devices` of the device tests (default `all`). They fail without a device.
+
+mod changes;
+mod datafusion_suite;
+mod devices;
+mod files;
+mod generator;
+mod library;
+mod limits;
+mod service;
+mod sql_files;
+mod support;
