@@ -4,8 +4,8 @@ SELECT id, (x ^ (x >> 29)) * 4354685564936845355 AS p, (x ^ (x >> 31)) * 7723592
 FROM (SELECT id, (x ^ (x >> 32)) * 2685821657736338717 AS x
       FROM (SELECT value AS id, value * 7046029254386353131 AS x FROM range(1073741824)));
 CREATE TABLE u AS
-SELECT CAST(p >> 32 AS INT) AS a, CAST(q >> 40 & 16777215 AS INT) AS b,
-       CAST((p >> 4 & 268435455) % 1000 AS INT) AS thousand, CAST((q >> 8 & 4294967295) % 1000000 AS INT) AS million
+SELECT CAST(p >> 32 AS INT) AS a, CAST((q >> 40) & 16777215 AS INT) AS b,
+       CAST(((p >> 4) & 268435455) % 1000 AS INT) AS thousand, CAST(((q >> 8) & 4294967295) % 1000000 AS INT) AS million
 FROM noise;
 
 SELECT * FROM bwd_decompose('u');

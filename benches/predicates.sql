@@ -4,7 +4,7 @@ SELECT id, (x ^ (x >> 29)) * 4354685564936845355 AS p, (x ^ (x >> 31)) * 7723592
 FROM (SELECT id, (x ^ (x >> 32)) * 2685821657736338717 AS x
       FROM (SELECT value AS id, value * 7046029254386353131 AS x FROM range(1073741824)));
 CREATE TABLE u AS
-SELECT CAST(p >> 32 AS INT) AS a, CAST(q >> 32 AS INT) AS b, CAST(p >> 12 & 1048575 AS INT) AS c FROM noise;
+SELECT CAST(p >> 32 AS INT) AS a, CAST(q >> 32 AS INT) AS b, CAST((p >> 12) & 1048575 AS INT) AS c FROM noise;
 
 SELECT * FROM bwd_decompose('u');
 -- five terms on three columns

@@ -4,12 +4,12 @@ SELECT id, (x ^ (x >> 29)) * 4354685564936845355 AS p, (x ^ (x >> 31)) * 7723592
 FROM (SELECT id, (x ^ (x >> 32)) * 2685821657736338717 AS x
       FROM (SELECT value AS id, value * 7046029254386353131 AS x FROM range(1073741824)));
 CREATE VIEW draws AS
-SELECT id, p, ((p >> 11 & 9007199254740991) + 0.5) / 9007199254740992.0 AS x,
-       CAST((q >> 48) + (q >> 32 & 65535) + (q >> 16 & 65535) - 65535 AS DOUBLE) / 32768 AS bell
+SELECT id, p, (((p >> 11) & 9007199254740991) + 0.5) / 9007199254740992.0 AS x,
+       CAST((q >> 48) + ((q >> 32) & 65535) + ((q >> 16) & 65535) - 65535 AS DOUBLE) / 32768 AS bell
 FROM noise;
 CREATE TABLE s AS
 SELECT CAST(p >> 32 AS INT) AS uniform,
-       CAST(CASE WHEN id % 100003 = 7 THEN 2147483647 ELSE p >> 40 & 1048575 END AS INT) AS sentinel,
+       CAST(CASE WHEN id % 100003 = 7 THEN 2147483647 ELSE (p >> 40) & 1048575 END AS INT) AS sentinel,
        CAST(exp(x * 20.7) AS INT) AS zipf,
        CAST(exp(11 + 2.5 * bell) AS INT) AS log_normal,
        CASE WHEN id % 100003 = 7 THEN 0 ELSE 1013 + x END AS narrow_band

@@ -5,10 +5,10 @@ SELECT id, id % 250 AS step, (x ^ (x >> 29)) * 4354685564936845355 AS p, (x ^ (x
 FROM (SELECT value AS id, value / 250 * 7046029254386353131 AS x FROM range(250000000));
 CREATE TABLE points AS
 SELECT id,
-       CAST(269000 + city * 7919 % 40 * 50000 + (p >> 52) * (p >> 46 & 63) / 4 + step * ((p >> 34 & 63) - 32) + id * 31 % 7 AS INT) AS lon,
-       CAST(5040000 - city * 104729 % 41 * 25000 + (q >> 52) * (q >> 46 & 63) / 4 + step * ((q >> 34 & 63) - 32) + id * 17 % 5 AS INT) AS lat,
-       CAST(q >> 20 & 127 AS SMALLINT) AS speed
-FROM (SELECT *, (p >> 8 & 1023) * (q >> 8 & 1023) * 40 >> 20 AS city FROM trips);
+       CAST(269000 + city * 7919 % 40 * 50000 + (p >> 52) * ((p >> 46) & 63) / 4 + step * (((p >> 34) & 63) - 32) + id * 31 % 7 AS INT) AS lon,
+       CAST(5040000 - city * 104729 % 41 * 25000 + (q >> 52) * ((q >> 46) & 63) / 4 + step * (((q >> 34) & 63) - 32) + id * 17 % 5 AS INT) AS lat,
+       CAST((q >> 20) & 127 AS SMALLINT) AS speed
+FROM (SELECT *, ((p >> 8) & 1023) * ((q >> 8) & 1023) * 40 >> 20 AS city FROM trips);
 
 SELECT * FROM bwd_decompose('points');
 -- count in a city, all bits

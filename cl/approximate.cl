@@ -232,6 +232,8 @@ KERNEL approximate(global const uint *restrict planes, global const uint *restri
       } else if (tile_start + tile_rows <= record_room) {
         write_records(out + records_at + tile_start + sixteens[item / 16] + counts[item], row, listed, undecided, ties);
       }
+      // PoCL quirk: without this, all work items follow the first one out of the loops above.
+      barrier(CLK_LOCAL_MEM_FENCE);
     }
   }
 

@@ -68,6 +68,8 @@ fn build(info: &Info, driver: &Driver, parts: &[&str]) -> Result<Program> {
         .chain(parts)
         .copied()
         .collect::<String>();
+    let mut source = source; // TUNE
+    for (name, old) in [("common", include_str!("../../cl/common.cl")), ("values", include_str!("../../cl/values.cl")), ("approximate", include_str!("../../cl/approximate.cl")), ("gather", include_str!("../../cl/gather.cl")), ("totals", include_str!("../../cl/totals.cl")), ("aggregate", include_str!("../../cl/aggregate.cl"))] { if let Ok(dir) = std::env::var("TUNE_DIR") { source = source.replace(old, &std::fs::read_to_string(format!("{dir}/{name}.cl")).unwrap()); } } // TUNE
     let entry = Entry::new(&[&info.platform, &info.name, &info.driver, options, &source]);
     if let Some(program) = entry.as_ref().and_then(Entry::read).and_then(|binary| driver.load(&binary, options).ok()) {
         return Ok(program);

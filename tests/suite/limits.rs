@@ -86,7 +86,7 @@ async fn tables_are_charged_to_the_memory_pool() {
     assert_eq!(runtime.memory_pool.reserved() as u64, number(&context, "SELECT sum(host_bytes) FROM bwd_columns()").await);
     assert_fails(&context, "SELECT * FROM bwd_decompose('large')", "Resources exhausted").await;
     assert_fails(&context, "INSERT INTO small SELECT * FROM large", "Resources exhausted").await;
-    assert_eq!(text(&context, "SELECT (SELECT count(*) FROM large WHERE id >= 0), (SELECT count(*) FROM small)").await, "400000 100000");
+    assert_eq!(text(&context, "SELECT (SELECT count(*) FROM large WHERE id >= 0) AS l, (SELECT count(*) FROM small)").await, "400000 100000");
     text(&context, "DROP TABLE small").await;
     assert_eq!(runtime.memory_pool.reserved(), 0);
 }

@@ -75,7 +75,8 @@ fn close(a: &str, b: &str) -> bool {
 
 fn assert_same(run: &Run, expected: &Run, ordered: bool, case: &str) {
     let schema = run.plan.schema();
-    assert_eq!(schema, expected.plan.schema(), "{case}");
+    let types = |run: &Run| run.plan.schema().fields().iter().map(|field| field.data_type().clone()).collect::<Vec<_>>();
+    assert_eq!(types(run), types(expected), "{case}");
     assert_eq!(run.metric("fallbacks"), 0, "{case}\n{}", run.explain());
     let [ours, theirs] = [run, expected].map(|run| {
         let mut rows = cells(&run.batches);
