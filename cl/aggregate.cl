@@ -50,8 +50,9 @@ KERNEL aggregate(global const uint *restrict planes, global const uint *restrict
   barrier(CLK_LOCAL_MEM_FENCE);
 #endif
 
-  EACH_TILE(tile, AT(Span, spans_at), span_count) {
-    Span span = span_of(tile, AT(Span, spans_at), span_count);
+  EACH_TILE(walk) {
+    const uint tile = walk.tile;
+    const Span span = *walk.span;
     global const Field *restrict fields = AT(Field, span.fields_at);
     for (uint index = item; index < TILE_WORDS; index += GROUP) {
       global const uint *masks = program + masks_at + tile * TILE_WORDS + index;

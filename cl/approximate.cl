@@ -6,12 +6,12 @@
 //
 // Tunables:
 //   FIRST_PLANES  planes read before the first look whether any row is still tied with a bound
+//   SHORT_PLANES  the same, for a test of fewer planes than that
 //   LATER_PLANES  planes read between later looks
 
-#ifndef FIRST_PLANES
 #define FIRST_PLANES 11
-#define LATER_PLANES 3
-#endif
+#define LATER_PLANES 2
+#define SHORT_PLANES 6
 
 typedef uint4 Mask;
 
@@ -72,43 +72,43 @@ INLINE void note_ties(Ties *ties, Mask rows, uint number) {
   UNROLL for (int bit = 0; bit < 3; bit++) ties->number[bit] |= number >> bit & 1 ? rows : again;
 }
 
+// For each bound: the rows that equal it so far, and each other row's bit where it first differed.
 typedef struct {
   global const Mask *plane;
   uint left;
-  ulong first, last;
+  ulong bounds[2];
   Mask tied[2];
-  Mask outside;
+  Mask parted[2];
 } RangeTest;
 
-// Asks for all `count` planes before it uses one, so that their latencies overlap. Past the last
-// plane, the rows' bits and the bounds' are zero, which changes nothing.
-INLINE void compare_planes(RangeTest *test, uint stride, int count) {
+// Asks for all `count` planes before it uses one, so that their latencies overlap. Unless `surely`
+// there, planes past the last read as zero, as the bounds do, which changes nothing.
+INLINE void compare_planes(RangeTest *test, uint stride, int count, bool surely) {
   Mask bits[FIRST_PLANES];
   UNROLL for (int i = 0; i < FIRST_PLANES; i++)
-    if (i < count) bits[i] = i < test->left ? test->plane[i * stride] : 0;
-  int first_bits = test->first >> 32, last_bits = test->last >> 32;
+    if (i < count) bits[i] = surely || i == 0 || i < test->left ? test->plane[i * stride] : 0;
   UNROLL for (int i = 0; i < FIRST_PLANES; i++) {
-    if (i >= count) continue;
-    uint first = (int)((uint)first_bits << i) >> 31, last = (int)((uint)last_bits << i) >> 31;
-    test->outside |= (test->tied[0] & first & ~bits[i]) | (test->tied[1] & ~last & bits[i]);
-    test->tied[0] &= ~(bits[i] ^ first);
-    test->tied[1] &= ~(bits[i] ^ last);
+    UNROLL for (int side = 0; side < 2 && i < count; side++) {
+      uint bound = (int)((uint)(test->bounds[side] >> 32) << i) >> 31;
+      test->parted[side] = (bits[i] & test->tied[side]) | (test->parted[side] & ~test->tied[side]);
+      test->tied[side] &= ~(bits[i] ^ bound);
+    }
   }
   test->plane += count * stride;
-  test->left = sub_sat(test->left, (uint)count);
-  test->first <<= count;
-  test->last <<= count;
+  test->left -= min(test->left, (uint)count);
+  test->bounds[0] <<= count;
+  test->bounds[1] <<= count;
 }
 
 INLINE Verdict test_range(Step step, global const uint *planes, uint stride, uint word, Mask rows, Ties *ties) {
-  RangeTest test = {(global const Mask *)(planes + step.at + word), step.count, step.first, step.last};
-  test.tied[0] = step.flags & TEST_FIRST ? rows : 0;
-  test.tied[1] = step.flags & TEST_LAST ? rows : 0;
-  test.outside = 0;
-  if (step.count > 2 * LATER_PLANES) compare_planes(&test, stride / 4, FIRST_PLANES);
-  while (test.left && has_rows(test.tied[0] | test.tied[1])) compare_planes(&test, stride / 4, LATER_PLANES);
+  RangeTest test = {(global const Mask *)(planes + step.at + word), step.count, {step.first, step.last},
+                    {step.flags & TEST_FIRST ? rows : 0, step.flags & TEST_LAST ? rows : 0}, {(Mask)~0u, (Mask)0}};
+  if (test.left >= FIRST_PLANES) compare_planes(&test, stride / 4, FIRST_PLANES, true);
+  else if (test.left >= SHORT_PLANES) compare_planes(&test, stride / 4, SHORT_PLANES, true);
+  while (test.left && has_rows(test.tied[0] | test.tied[1])) compare_planes(&test, stride / 4, LATER_PLANES, false);
 
-  Verdict verdict = {~test.outside, ~test.outside};
+  Mask inside = (test.tied[0] | test.parted[0]) & (test.tied[1] | ~test.parted[1]);
+  Verdict verdict = {inside, inside};
   if (step.flags & (FIRST_UNDECIDED | LAST_UNDECIDED)) {
     Mask first = step.flags & FIRST_UNDECIDED ? test.tied[0] : 0, last = step.flags & LAST_UNDECIDED ? test.tied[1] : 0;
     ties->sides[0] |= first;
@@ -137,7 +137,8 @@ INLINE Verdict test_values(Step step, global const uint *program, global const u
 }
 
 INLINE Verdict evaluate(Span span, global const uint *program, global const uint *planes, uint row, Ties *ties) {
-  Mask rows = first_rows(sub_sat(span.end_row, row));
+  Mask rows = ~0u;
+  if (row + ITEM_ROWS > span.end_row) rows = first_rows(sub_sat(span.end_row, row));
   Verdict all = {rows, rows}, outer[MAX_DEPTH];
   uint depth = 0;
   for (uint index = 0; index < span.step_count; index++) {
@@ -185,8 +186,9 @@ KERNEL approximate(global const uint *restrict planes, global const uint *restri
   uint sure = 0;
   if (item == 0) group_sure = 0;
 
-  EACH_TILE(tile, AT(Span, spans_at), span_count) {
-    Span span = span_of(tile, AT(Span, spans_at), span_count);
+  EACH_TILE(walk) {
+    const uint tile = walk.tile;
+    const Span span = *walk.span;
     uint row = first_row_of(tile, span) + item * ITEM_ROWS;
     Ties ties = {{(Mask)0, (Mask)0}, {(Mask)0, (Mask)0, (Mask)0}};
     Verdict verdict = evaluate(span, program, planes, row, &ties);

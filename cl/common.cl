@@ -1,10 +1,10 @@
 // What all kernels share. OpenCL C 1.2; src/device/upload.rs writes these structs.
 //
 // A launch covers many spans, each a run of one segment's rows. Spans are cut into tiles, and a
-// work group takes one tile at a time. Names that end in `_at` are offsets in 32-bit words.
+// work group takes a run of tiles. Names that end in `_at` are offsets in 32-bit words.
 //
 // Tunables, set for each device by src/device/programs.rs:
-//   GROUP       work items in a group, a power of two from 16 to 256
+//   GROUP       work items in a group, a power of two from 16 to 128
 //   EACH_ROW    the pragma on loops over a word's 32 rows; unrolled, their codes stay in registers
 
 #define ITEM_ROWS 128
@@ -38,19 +38,28 @@ typedef struct {
 
 #define AT(type, offset) ((global const type *)(program + (offset)))
 
-// The tiles of this work group. One more span after the last marks the end.
-#define EACH_TILE(tile, spans, span_count)                                                  \
-  for (uint tile = (spans)[0].first_tile + get_group_id(0); tile < (spans)[span_count].first_tile; \
-       tile += get_num_groups(0))
+// A work group's way through its run of tiles. One more span after the last marks the end.
+typedef struct {
+  global const Span *span;
+  uint tile;
+  uint end;
+} Walk;
 
-INLINE Span span_of(uint tile, global const Span *spans, uint count) {
+INLINE Walk start_walk(global const Span *spans, uint count) {
+  uint first = spans[0].first_tile, end = spans[count].first_tile;
+  uint share = (end - first + get_num_groups(0) - 1) / get_num_groups(0), tile = first + get_group_id(0) * share;
   while (count > 1) {
     uint middle = count / 2;
     spans += spans[middle].first_tile <= tile ? middle : 0;
     count -= middle;
   }
-  return *spans;
+  Walk walk = {spans, tile, min(tile + share, end)};
+  return walk;
 }
+
+#define EACH_TILE(walk)                                                                \
+  for (Walk walk = start_walk(AT(Span, spans_at), span_count); walk.tile < walk.end; \
+       walk.span += ++walk.tile == walk.span[1].first_tile)
 
 INLINE uint first_row_of(uint tile, Span span) {
   return span.first_row + (tile - span.first_tile) * TILE_ROWS;

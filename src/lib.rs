@@ -7,6 +7,10 @@
 //! - [`enable`] adds `bwd_decompose()` and the other SQL names to a session.
 //! - [`BwdTable`] decomposes Arrow data and selects from it without SQL.
 
+// The tests that need the driver's seam share their helpers with the integration tests.
+#[cfg(test)]
+extern crate self as datafusion_bwd;
+
 mod column;
 mod cpu;
 mod device;

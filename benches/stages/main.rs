@@ -46,45 +46,76 @@ async fn range_count(context: &SessionContext, low: i32, stage: &str) -> (i64, D
     let frame = context.sql(&query).await.unwrap();
     let (task, plan) = (Arc::new(frame.task_ctx()), frame.create_physical_plan().await.unwrap());
     let count = collect(Arc::clone(&plan), task).await.unwrap()[0].column(0).as_primitive::<Int64Type>().value(0);
-    let time = plan.children()[0].metrics().and_then(|metrics| metrics.sum_by_name(stage)).map_or(0, |time| time.as_usize());
+    let time =
+        plan.children()[0].metrics().and_then(|metrics| metrics.sum_by_name(stage)).map_or(0, |time| time.as_usize());
     (count, Duration::from_nanos(time as u64))
 }
 
 fn main() {
     let rows = std::env::var("BWD_BENCH_ROWS").map_or(1 << 26, |rows| rows.parse().unwrap());
     let devices = std::env::var("BWD_BENCH_DEVICES").unwrap_or_else(|_| "auto".into());
-    let (on_cpu, on_device) = (Settings::default().with_devices("none"), Settings::default().with_devices(devices).with_require_device(true));
+    let (on_cpu, on_device) =
+        (Settings::default().with_devices("none"), Settings::default().with_devices(devices).with_require_device(true));
     let (runtime, batches) = (Runtime::new().unwrap(), random_batches(rows));
-    let decompose = |settings: &Settings| runtime.block_on(BwdTable::from_batches(batches[0].schema(), batches.clone(), &Split::default(), settings.clone())).unwrap();
+    let decompose = |settings: &Settings| {
+        runtime
+            .block_on(BwdTable::from_batches(batches[0].schema(), batches.clone(), &Split::default(), settings.clone()))
+            .unwrap()
+    };
     let bound = Cell::new(123_456_789);
     let next_bound = || bound.replace(bound.get() + 1);
 
-    let mut criterion = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(1)).configure_from_args();
+    let mut criterion = Criterion::default()
+        .sample_size(10)
+        .warm_up_time(Duration::from_millis(200))
+        .measurement_time(Duration::from_secs(1))
+        .configure_from_args();
     let mut group = criterion.benchmark_group("stages");
     group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Elements((batches.len() * BATCH_ROWS) as u64));
-    group.bench_function("decomposition", |bencher| bencher.iter_batched(|| (), |()| decompose(&on_cpu), BatchSize::PerIteration));
+    group.bench_function("decomposition", |bencher| {
+        bencher.iter_batched(|| (), |()| decompose(&on_cpu), BatchSize::PerIteration)
+    });
 
     let table = decompose(&on_device);
     let (cpu, device) = (session(&table, on_cpu), session(&table, on_device));
     group.bench_function("decoding", |bencher| {
-        bencher.iter(|| runtime.block_on(async {
-            let partitions = cpu.table("t").await.unwrap().execute_stream_partitioned().await.unwrap();
-            let drained = partitions.into_iter().map(|batches| tokio::spawn(batches.try_for_each(|batch| async move { std::hint::black_box(batch); Ok(()) })));
-            futures::stream::iter(drained.collect::<Vec<_>>()).for_each(|task| async { task.await.unwrap().unwrap() }).await;
-        }))
+        bencher.iter(|| {
+            runtime.block_on(async {
+                let partitions = cpu.table("t").await.unwrap().execute_stream_partitioned().await.unwrap();
+                let drained = partitions.into_iter().map(|batches| {
+                    tokio::spawn(batches.try_for_each(|batch| async move {
+                        std::hint::black_box(batch);
+                        Ok(())
+                    }))
+                });
+                futures::stream::iter(drained.collect::<Vec<_>>())
+                    .for_each(|task| async { task.await.unwrap().unwrap() })
+                    .await;
+            })
+        })
     });
     group.bench_function("cpu_scan", |bencher| bencher.iter(|| runtime.block_on(range_count(&cpu, next_bound(), ""))));
 
-    let found = runtime.block_on(async { device.sql("SELECT name FROM bwd_devices() WHERE in_use ORDER BY kind DESC").await?.collect().await }).unwrap();
+    let found = runtime
+        .block_on(async {
+            device.sql("SELECT name FROM bwd_devices() WHERE in_use ORDER BY kind DESC").await?.collect().await
+        })
+        .unwrap();
     let Some(name) = found.iter().find_map(|batch| batch.column(0).as_string::<i32>().iter().next().flatten()) else {
-        return println!("No device is in use, so approximation and refinement are not measured. Try BWD_BENCH_DEVICES=all.");
+        return println!(
+            "No device is in use, so approximation and refinement are not measured. Try BWD_BENCH_DEVICES=all."
+        );
     };
-    let plain = plain_kernel::PlainColumn::new(name, batches.iter().map(|batch| &batch.column(0).as_primitive::<Int32Type>().values()[..]));
+    let plain = plain_kernel::PlainColumn::new(
+        name,
+        batches.iter().map(|batch| &batch.column(0).as_primitive::<Int32Type>().values()[..]),
+    );
     let low = next_bound();
     assert_eq!(plain.count(low, low + RANGE), runtime.block_on(range_count(&device, low, "")).0);
     group.bench_function("plain_int32_kernel", |bencher| bencher.iter(|| plain.count(next_bound(), low + RANGE)));
 
-    let stage = |name: &str, runs: u64| (0..runs).map(|_| runtime.block_on(range_count(&device, next_bound(), name)).1).sum();
+    let stage =
+        |name: &str, runs: u64| (0..runs).map(|_| runtime.block_on(range_count(&device, next_bound(), name)).1).sum();
     group.bench_function("approximation", |bencher| bencher.iter_custom(|runs| stage("device_time", runs)));
     group.bench_function("count_with_16_clients", |bencher| {
         bencher.iter_custom(|runs| {
@@ -94,14 +125,20 @@ fn main() {
                     range_count(&context, low + 1000 * run as i32, "").await;
                 }
             };
-            runtime.block_on(futures::future::try_join_all((0..CLIENTS).map(|_| runtime.spawn(client(device.clone(), next_bound()))))).unwrap();
+            runtime
+                .block_on(futures::future::try_join_all(
+                    (0..CLIENTS).map(|_| runtime.spawn(client(device.clone(), next_bound()))),
+                ))
+                .unwrap();
             started.elapsed().mul_f64(runs as f64 / (each * CLIENTS) as f64)
         })
     });
     for bits in [12, 8] {
         runtime.block_on(table.set_split(&format!("a={bits}").parse().unwrap())).unwrap();
         // Summed over the threads that refine.
-        group.bench_function(format!("refinement_at_{bits}_bits"), |bencher| bencher.iter_custom(|runs| stage("refine_time", runs)));
+        group.bench_function(format!("refinement_at_{bits}_bits"), |bencher| {
+            bencher.iter_custom(|runs| stage("refine_time", runs))
+        });
     }
     group.finish();
 }

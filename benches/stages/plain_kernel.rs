@@ -30,7 +30,12 @@ impl PlainColumn {
         // SAFETY: no host pointers are passed, and the writes block.
         let (values, counts) = unsafe {
             let mut values = Buffer::create(&context, CL_MEM_READ_WRITE, rows, std::ptr::null_mut()).unwrap();
-            parts.fold(0, |at, part| queue.enqueue_write_buffer(&mut values, CL_BLOCKING, at, part, &[]).map(|_| at + size_of_val(part)).unwrap());
+            parts.fold(0, |at, part| {
+                queue
+                    .enqueue_write_buffer(&mut values, CL_BLOCKING, at, part, &[])
+                    .map(|_| at + size_of_val(part))
+                    .unwrap()
+            });
             (values, Buffer::create(&context, CL_MEM_READ_WRITE, groups, std::ptr::null_mut()).unwrap())
         };
         Self { kernel: Kernel::create(&program, "count_plain").unwrap(), queue, values, counts, rows, groups }
@@ -41,8 +46,17 @@ impl PlainColumn {
         // SAFETY: the arguments match the kernel's, it stays within both buffers, and the read blocks.
         unsafe {
             let mut launch = ExecuteKernel::new(&self.kernel);
-            launch.set_arg(&self.values).set_arg(&(self.rows as u64 / 4)).set_arg(&low).set_arg(&(high - low)).set_arg(&self.counts);
-            launch.set_global_work_size(self.groups * GROUP_SIZE).set_local_work_size(GROUP_SIZE).enqueue_nd_range(&self.queue).unwrap();
+            launch
+                .set_arg(&self.values)
+                .set_arg(&(self.rows as u64 / 4))
+                .set_arg(&low)
+                .set_arg(&(high - low))
+                .set_arg(&self.counts);
+            launch
+                .set_global_work_size(self.groups * GROUP_SIZE)
+                .set_local_work_size(GROUP_SIZE)
+                .enqueue_nd_range(&self.queue)
+                .unwrap();
             self.queue.enqueue_read_buffer(&self.counts, CL_BLOCKING, 0, &mut counts, &[]).unwrap();
         }
         counts.into_iter().map(i64::from).sum()

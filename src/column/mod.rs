@@ -12,6 +12,7 @@ mod dictionary;
 mod encoding;
 mod planes;
 mod segment;
+mod storage;
 mod transpose;
 
 use std::sync::LazyLock;
@@ -20,6 +21,7 @@ pub(crate) use codec::{Codec, Layout, array_from_keys, float_from_key, float_key
 pub(crate) use encoding::{Encoding, bits_for, low_bits};
 pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};
 pub(crate) use segment::{CodedColumn, Column, Lot, SEGMENT_ROWS, Segment};
+pub(crate) use storage::Storage;
 pub(crate) use transpose::{LineCodes, decode_line};
 
 /// The best instruction set of this CPU.

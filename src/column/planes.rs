@@ -1,13 +1,13 @@
 //! Bit planes in memory.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use fearless_simd::dispatch;
-use memmap2::MmapMut;
 
-use super::SIMD;
 use super::transpose::{LineCodes, encode_line};
+use super::{SIMD, Storage};
 
 /// Rows in a [`Line`].
 pub(crate) const LINE_ROWS: usize = 512;
@@ -72,47 +72,10 @@ pub(crate) fn prefetch<T>(items: &[T], index: usize) {
     let _ = address;
 }
 
-const HUGE_PAGE: usize = 2 << 20;
-
-/// Zeroed lines. Large ones lie on huge pages, since refinement reads them at random.
-enum Storage {
-    Heap(Vec<Line>),
-    Mapped(MmapMut, Range<usize>),
-}
-
-impl Storage {
-    fn new(lines: usize) -> Self {
-        let bytes = lines * size_of::<Line>();
-        if bytes >= HUGE_PAGE
-            && let Ok(map) = MmapMut::map_anon(bytes + HUGE_PAGE)
-        {
-            let start = map.as_ptr().align_offset(HUGE_PAGE);
-            // Whole huge pages only, so that the tail wastes nothing. A refusal costs only speed.
-            #[cfg(target_os = "linux")]
-            let _ = map.advise_range(memmap2::Advice::HugePage, start, bytes / HUGE_PAGE * HUGE_PAGE);
-            return Self::Mapped(map, start..start + bytes);
-        }
-        Self::Heap(bytemuck::zeroed_vec(lines))
-    }
-
-    fn lines(&self) -> &[Line] {
-        match self {
-            Self::Heap(lines) => lines,
-            Self::Mapped(map, bytes) => bytemuck::cast_slice(&map[bytes.clone()]),
-        }
-    }
-
-    fn lines_mut(&mut self) -> &mut [Line] {
-        match self {
-            Self::Heap(lines) => lines,
-            Self::Mapped(map, bytes) => bytemuck::cast_slice_mut(&mut map[bytes.clone()]),
-        }
-    }
-}
-
 /// The codes of one column of one segment. Plane 0 holds the most significant bit of every row.
 pub(crate) struct Planes {
-    storage: Storage,
+    storage: Arc<Storage>,
+    first_line: usize,
     width: u32,
     stride: usize,
 }
@@ -125,16 +88,13 @@ impl Planes {
         if lines < 256 { lines } else { (lines.div_ceil(2) | 1) * 2 }
     }
 
-    fn zeroed(rows: usize, width: u32) -> Self {
-        let stride = Self::stride_for(rows);
-        Self { storage: Storage::new(stride * width as usize), width, stride }
+    /// The `width` planes of `rows` rows that start at line `first_line` of `storage`.
+    pub fn new(storage: &Arc<Storage>, first_line: usize, rows: usize, width: u32) -> Self {
+        Self { storage: Arc::clone(storage), first_line, width, stride: Self::stride_for(rows) }
     }
 
-    /// One plane, from a bitmap in Arrow's bit order.
-    pub fn from_bitmap(rows: usize, bitmap: &[u8]) -> Self {
-        let mut plane = Self::zeroed(rows, 1);
-        bytemuck::cast_slice_mut(plane.storage.lines_mut())[..bitmap.len()].copy_from_slice(bitmap);
-        plane
+    pub fn first_line(&self) -> usize {
+        self.first_line
     }
 
     pub fn width(&self) -> u32 {
@@ -147,7 +107,7 @@ impl Planes {
 
     /// The given planes, [`Self::stride`] lines each.
     pub fn slice(&self, planes: Range<u32>) -> &[Line] {
-        &self.storage.lines()[planes.start as usize * self.stride..planes.end as usize * self.stride]
+        &self.storage.lines()[self.first_line..][planes.start as usize * self.stride..planes.end as usize * self.stride]
     }
 
     pub fn plane(&self, index: u32) -> &[Line] {
@@ -155,21 +115,23 @@ impl Planes {
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(self.storage.lines())
+        size_of_val(self.slice(0..self.width))
     }
 }
 
-/// Turns codes, given in row order, into [`Planes`].
-pub(crate) struct PlanesWriter {
-    planes: Planes,
+/// Turns codes, given in row order, into planes.
+pub(crate) struct PlanesWriter<'a> {
+    planes: &'a mut [Line],
+    stride: usize,
     /// The low and the high halves of the codes of the current line.
     halves: Box<[LineCodes; 2]>,
     rows: usize,
 }
 
-impl PlanesWriter {
-    pub fn new(rows: usize, width: u32) -> Self {
-        Self { planes: Planes::zeroed(rows, width), halves: bytemuck::zeroed_box(), rows: 0 }
+impl<'a> PlanesWriter<'a> {
+    /// `planes` has room for a whole number of planes of `rows` rows.
+    pub fn new(planes: &'a mut [Line], rows: usize) -> Self {
+        Self { planes, stride: Planes::stride_for(rows), halves: bytemuck::zeroed_box(), rows: 0 }
     }
 
     /// Appends the code of each item. Bits above the width are dropped.
@@ -182,7 +144,7 @@ impl PlanesWriter {
             for (half, &item) in low.0[filled..].iter_mut().zip(now) {
                 *half = code(item) as u32;
             }
-            if self.planes.width > 32 {
+            if self.planes.len() > 32 * self.stride {
                 for (half, &item) in high.0[filled..].iter_mut().zip(now) {
                     *half = (code(item) >> 32) as u32;
                 }
@@ -196,9 +158,8 @@ impl PlanesWriter {
     }
 
     fn flush(&mut self) {
-        let (line, stride) = ((self.rows - 1) / LINE_ROWS, self.planes.stride);
-        let high_planes = self.planes.width.saturating_sub(32) as usize;
-        let (high, low) = self.planes.storage.lines_mut().split_at_mut(high_planes * stride);
+        let (line, stride) = ((self.rows - 1) / LINE_ROWS, self.stride);
+        let (high, low) = self.planes.split_at_mut(self.planes.len().saturating_sub(32 * stride));
         for (codes, planes) in self.halves.iter().zip([low, high]) {
             if !planes.is_empty() {
                 dispatch!(*SIMD, simd => encode_line(simd, codes, planes, stride, line));
@@ -206,13 +167,12 @@ impl PlanesWriter {
         }
     }
 
-    pub fn finish(mut self) -> Planes {
+    pub fn finish(mut self) {
         let filled = self.rows % LINE_ROWS;
         if filled > 0 {
             // Kernels decode the padding too, so it must hold a valid code.
             self.halves.iter_mut().for_each(|codes| codes.0[filled..].fill(0));
             self.flush();
         }
-        self.planes
     }
 }

@@ -7,7 +7,7 @@ use datafusion::arrow::error::ArrowError;
 use rayon::prelude::*;
 
 use super::chunk::Chunk;
-use super::{Codec, Encoding, Planes, PlanesWriter};
+use super::{Codec, Encoding, Line, Planes, PlanesWriter, Storage};
 
 /// The most rows in a segment. Row numbers within one fit 22 bits.
 pub(crate) const SEGMENT_ROWS: usize = 1 << 22;
@@ -79,6 +79,8 @@ pub(crate) struct Segment {
     pub columns: Vec<Column>,
     /// Where the source's batches ended.
     pub batch_ends: Vec<u32>,
+    /// All planes of all columns, in one piece that a GPU in the same memory can read in place.
+    pub storage: Arc<Storage>,
 }
 
 impl Segment {
@@ -89,14 +91,25 @@ impl Segment {
             rows as u32
         });
         let batch_ends = batch_ends.collect();
-        let columns = codecs.par_iter().enumerate().map(|(index, codec)| {
-            let parts: Vec<_> = lots.iter().map(|lot| &lot.columns[index]).collect();
-            match encode(&parts, rows) {
-                Some(coded) => Ok(Column::Coded(coded)),
-                None => keep_as_arrow(&parts, codec.as_ref()),
-            }
+        let parts = |column: usize| lots.iter().map(|lot| &lot.columns[column]).collect::<Vec<_>>();
+        let plans: Vec<_> = (0..codecs.len()).map(|column| Plan::new(&parts(column), rows)).collect();
+        let mut storage = Storage::new(plans.iter().flatten().map(Plan::lines).sum());
+        let mut free = storage.lines_mut();
+        let jobs: Vec<_> =
+            plans.iter().flatten().filter_map(|plan| Some((plan, free.split_off_mut(..plan.lines())?))).collect();
+        jobs.into_par_iter().for_each(|(plan, lines)| plan.write(lines));
+
+        let (storage, mut first_line) = (Arc::new(storage), 0);
+        let columns = plans.iter().zip(codecs).enumerate().map(|(column, (plan, codec))| {
+            let Some(plan @ &Plan { encoding, null_count, .. }) = plan.as_ref() else {
+                return keep_as_arrow(&parts(column), codec.as_ref());
+            };
+            let planes = Planes::new(&storage, first_line, rows, encoding.width());
+            first_line += plan.lines();
+            let validity = (null_count > 0).then(|| Planes::new(&storage, first_line - planes.stride(), rows, 1));
+            Ok(Column::Coded(CodedColumn { encoding, planes, validity, null_count }))
         });
-        Ok(Self { rows, columns: columns.collect::<Result<_, _>>()?, batch_ends })
+        Ok(Self { rows, columns: columns.collect::<Result<_, _>>()?, batch_ends, storage })
     }
 
     /// A column that the caller knows to be decomposed, as programs name no others.
@@ -108,27 +121,47 @@ impl Segment {
     }
 }
 
-fn encode(parts: &[&Staged], rows: usize) -> Option<CodedColumn> {
-    let chunks = parts.iter().map(|part| if let Staged::Chunk(chunk) = part { Some(chunk) } else { None });
-    let chunks: Vec<&Chunk> = chunks.collect::<Option<_>>()?;
-    let mut encodings = chunks.iter().filter_map(|chunk| chunk.encoding);
-    let first = encodings.next().unwrap_or(Encoding::constant(0));
-    let encoding = encodings.try_fold(first, Encoding::union)?;
-    let mut writer = PlanesWriter::new(rows, encoding.width());
-    chunks.iter().for_each(|chunk| chunk.write(&encoding, &mut writer));
+/// A column that is about to be decomposed.
+struct Plan<'a> {
+    chunks: Vec<&'a Chunk>,
+    rows: usize,
+    encoding: Encoding,
+    null_count: usize,
+}
 
-    let null_count = chunks.iter().filter_map(|chunk| chunk.nulls.as_ref()).map(|nulls| nulls.null_count()).sum();
-    let validity = (null_count > 0).then(|| {
-        let mut valid = BooleanBufferBuilder::new(rows);
-        for chunk in &chunks {
-            match &chunk.nulls {
-                Some(nulls) => valid.append_buffer(nulls.inner()),
-                None => valid.append_n(chunk.rows(), true),
+impl<'a> Plan<'a> {
+    /// `None` where the parts have no common encoding.
+    fn new(parts: &[&'a Staged], rows: usize) -> Option<Self> {
+        let chunks = parts.iter().map(|part| if let Staged::Chunk(chunk) = part { Some(chunk) } else { None });
+        let chunks: Vec<&Chunk> = chunks.collect::<Option<_>>()?;
+        let mut encodings = chunks.iter().filter_map(|chunk| chunk.encoding);
+        let first = encodings.next().unwrap_or(Encoding::constant(0));
+        let encoding = encodings.try_fold(first, Encoding::union)?;
+        let null_count = chunks.iter().filter_map(|chunk| chunk.nulls.as_ref()).map(|nulls| nulls.null_count()).sum();
+        Some(Self { chunks, rows, encoding, null_count })
+    }
+
+    /// The size of the codes' planes and then, if there are NULLs, of their plane.
+    fn lines(&self) -> usize {
+        (self.encoding.width() as usize + usize::from(self.null_count > 0)) * Planes::stride_for(self.rows)
+    }
+
+    fn write(&self, lines: &mut [Line]) {
+        let (planes, validity) = lines.split_at_mut(self.encoding.width() as usize * Planes::stride_for(self.rows));
+        let mut writer = PlanesWriter::new(planes, self.rows);
+        self.chunks.iter().for_each(|chunk| chunk.write(&self.encoding, &mut writer));
+        writer.finish();
+        if self.null_count > 0 {
+            let mut valid = BooleanBufferBuilder::new(self.rows);
+            for chunk in &self.chunks {
+                match &chunk.nulls {
+                    Some(nulls) => valid.append_buffer(nulls.inner()),
+                    None => valid.append_n(chunk.rows(), true),
+                }
             }
+            bytemuck::cast_slice_mut(validity)[..valid.as_slice().len()].copy_from_slice(valid.as_slice());
         }
-        Planes::from_bitmap(rows, valid.as_slice())
-    });
-    Some(CodedColumn { encoding, planes: writer.finish(), validity, null_count })
+    }
 }
 
 fn keep_as_arrow(parts: &[&Staged], codec: Option<&Codec>) -> Result<Column, ArrowError> {

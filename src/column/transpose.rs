@@ -1,6 +1,6 @@
 //! Between 512 codes and one line of each of their planes, with SIMD.
 //!
-//! Sixteen 32x32 bit matrices are transposed side by side, one in each lane, and perfect shuffles
+//! Bit matrices are transposed side by side in all lanes, 16 planes at a time, and perfect shuffles
 //! put the codes in row order.
 
 use bytemuck::{Pod, Zeroable};
@@ -17,90 +17,86 @@ pub(crate) struct LineCodes(pub [u32; LINE_ROWS]);
 /// Lines ahead that decoding asks for: hardware prefetchers lose track of 32 streams.
 const LINES_AHEAD: usize = 4;
 
-/// Swaps the off-diagonal `SIZE` x `SIZE` blocks of each bit matrix.
-#[inline(always)]
-fn swap_blocks<S: Simd, const SIZE: usize, const N: usize>(simd: S, rows: &mut [u32x16<S>; N]) {
-    if SIZE >= N {
-        return;
-    }
-    let low = u32x16::splat(simd, u32::MAX / ((1 << SIZE) + 1));
-    for pair in 0..N / 2 {
-        let upper = pair / SIZE * SIZE * 2 + pair % SIZE;
-        let (a, b) = (rows[upper], rows[upper + SIZE]);
-        rows[upper] = (a & low) | ((b << SIZE as u32) & !low);
-        rows[upper + SIZE] = ((a >> SIZE as u32) & low) | (b & !low);
-    }
+/// Sixteen vectors, which fit the registers together with what is made of them.
+type Block<S> = [u32x16<S>; 16];
+
+/// `[f(0), ..., f(15)]`. The compiler does not unroll such loops itself, and then keeps a block in memory.
+macro_rules! block {
+    (|$index:ident| $vector:expr) => {
+        block!(@ $index, $vector, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    (@ $index:ident, $vector:expr, $($each:literal)*) => {
+        [$({
+            let $index: usize = $each;
+            $vector
+        }),*]
+    };
 }
 
-/// Transposes every `N` x `N` bit matrix that lies across `rows`.
+/// One of the two results of swapping the off-diagonal `SIZE` x `SIZE` blocks of bit matrices.
 #[inline(always)]
-fn transpose_bits<S: Simd, const N: usize>(simd: S, rows: &mut [u32x16<S>; N]) {
-    swap_blocks::<S, 16, N>(simd, rows);
-    swap_blocks::<S, 8, N>(simd, rows);
-    swap_blocks::<S, 4, N>(simd, rows);
-    swap_blocks::<S, 2, N>(simd, rows);
-    swap_blocks::<S, 1, N>(simd, rows);
+fn swapped<S: Simd, const SIZE: u32>(upper: u32x16<S>, lower: u32x16<S>, want_lower: bool) -> u32x16<S> {
+    let low = u32::MAX / ((1 << SIZE) + 1);
+    if want_lower { ((upper >> SIZE) & low) | (lower & !low) } else { (upper & low) | ((lower << SIZE) & !low) }
 }
 
-/// Rotates the nine bits of each element's position left by one.
 #[inline(always)]
-fn shuffle<S: Simd>(from: [u32x16<S>; 32]) -> [u32x16<S>; 32] {
-    let mut to = from;
-    for index in 0..16 {
-        (to[2 * index], to[2 * index + 1]) = from[index].interleave(from[index + 16]);
+fn swap_blocks<S: Simd, const SIZE: u32>(rows: Block<S>) -> Block<S> {
+    let size = SIZE as usize;
+    block!(|row| swapped::<S, SIZE>(rows[row & !size], rows[row | size], row & size != 0))
+}
+
+/// Transposes the two 16 x 16 bit matrices that lie across the vectors in each lane.
+#[inline(always)]
+fn transpose_bits<S: Simd>(rows: Block<S>) -> Block<S> {
+    swap_blocks::<S, 1>(swap_blocks::<S, 2>(swap_blocks::<S, 4>(swap_blocks::<S, 8>(rows))))
+}
+
+/// Swaps the roles of vectors and lanes, by four perfect shuffles.
+#[inline(always)]
+fn transpose_lanes<S: Simd>(rows: Block<S>) -> Block<S> {
+    #[inline(always)]
+    fn shuffle<S: Simd>(rows: Block<S>) -> Block<S> {
+        block!(|row| {
+            let (even, odd) = rows[row / 2].interleave(rows[row / 2 + 8]);
+            if row.is_multiple_of(2) { even } else { odd }
+        })
     }
-    to
+    shuffle(shuffle(shuffle(shuffle(rows))))
 }
 
 /// Writes `codes` to line `line` of `planes`, which are `stride` lines long and 32 at most.
 #[simd]
 pub(super) fn encode_line<S: Simd>(simd: S, codes: &LineCodes, planes: &mut [Line], stride: usize, line: usize) {
-    let mut rows = [u32x16::splat(simd, 0); 32];
-    for (row, codes) in rows.iter_mut().zip(codes.0.chunks_exact(16)) {
-        *row = u32x16::from_slice(simd, codes);
-    }
-    rows = shuffle(shuffle(shuffle(shuffle(rows))));
-    transpose_bits(simd, &mut rows);
-    for (row, plane) in rows.iter().zip(planes.chunks_exact_mut(stride).rev()) {
-        row.store_slice(&mut plane[line].0);
+    let mut planes = planes.chunks_exact_mut(stride).rev();
+    for high in [false, true].into_iter().take(planes.len().div_ceil(16)) {
+        let halves = block!(|word| {
+            let (first, second) = codes.0[word * 32..][..32].split_at(16);
+            swapped::<S, 16>(u32x16::from_slice(simd, first), u32x16::from_slice(simd, second), high)
+        });
+        for (bits, plane) in transpose_bits(transpose_lanes(halves)).iter().zip(&mut planes) {
+            bits.store_slice(&mut plane[line].0);
+        }
     }
 }
 
 /// The inverse of [`encode_line`].
 #[simd]
 pub(crate) fn decode_line<S: Simd>(simd: S, planes: &[Line], stride: usize, line: usize, codes: &mut LineCodes) {
-    match planes.len() / stride {
-        width @ ..=8 => decode::<S, 8>(simd, planes, width, stride, line, codes),
-        width @ ..=16 => decode::<S, 16>(simd, planes, width, stride, line, codes),
-        width => decode::<S, 32>(simd, planes, width, stride, line, codes),
+    let (width, zero) = (planes.len() / stride, u32x16::splat(simd, 0));
+    // Lane `j` of vector `w` gets 16 bits of row `32 * w + j`, and above them 16 bits of the row 16 further.
+    let mut halves = [[zero; 16]; 2];
+    for (half, first_bit) in halves.iter_mut().zip((0..width).step_by(16)) {
+        *half = transpose_lanes(transpose_bits(block!(|bit| match width.checked_sub(first_bit + bit + 1) {
+            Some(plane) => {
+                prefetch(planes, plane * stride + line + LINES_AHEAD);
+                u32x16::from_slice(simd, &planes[plane * stride + line].0)
+            }
+            None => zero,
+        })));
     }
-}
-
-#[inline(always)]
-fn decode<S: Simd, const N: usize>(
-    simd: S,
-    planes: &[Line],
-    width: usize,
-    stride: usize,
-    line: usize,
-    codes: &mut LineCodes,
-) {
-    let mut bits = [u32x16::splat(simd, 0); N];
-    for (bit, row) in bits.iter_mut().enumerate() {
-        if bit < width {
-            let at = (width - 1 - bit) * stride + line;
-            prefetch(planes, at + LINES_AHEAD);
-            *row = u32x16::from_slice(simd, &planes[at].0);
-        }
-    }
-    transpose_bits(simd, &mut bits);
-    let field = u32x16::splat(simd, u32::MAX >> (32 - N));
-    let mut rows = [field; 32];
-    for (index, row) in rows.iter_mut().enumerate() {
-        *row = (bits[index % N] >> (index / N * N) as u32) & field;
-    }
-    rows = shuffle(shuffle(shuffle(shuffle(shuffle(rows)))));
-    for (row, codes) in rows.iter().zip(codes.0.chunks_exact_mut(16)) {
-        row.store_slice(codes);
+    for ((codes, low), high) in codes.0.chunks_exact_mut(32).zip(halves[0]).zip(halves[1]) {
+        swapped::<S, 16>(low, high, false).store_slice(&mut codes[..16]);
+        swapped::<S, 16>(low, high, true).store_slice(&mut codes[16..]);
     }
 }

@@ -10,9 +10,12 @@ use crate::column::{LINE_ROWS, SIMD, low_bits};
 use crate::program::{Aggregation, Approximation, Fold, Node, Step, Totals};
 
 /// Rows computed at a time, so that all nodes' words stay in cache.
-const VECTOR_ROWS: usize = 2 * LINE_ROWS;
+const VECTOR_ROWS: usize = LINE_ROWS;
 
-/// With few groups, neighbouring rows update separate copies of the totals, or they would wait for each other.
+/// Up to this many groups, one masked pass for each beats updating totals row by row.
+const MAX_MASKED_GROUPS: usize = 12;
+
+/// With a few more, neighbouring rows update separate copies of the totals, or they would wait for each other.
 const COPIES: usize = 4;
 const MAX_COPIED_CELLS: usize = 256;
 
@@ -30,7 +33,7 @@ pub(crate) struct Aggregator {
 
 impl Aggregator {
     pub fn new(program: &Arc<Aggregation>) -> Self {
-        let few = program.group.is_some() && program.groups * program.slots.len() <= MAX_COPIED_CELLS;
+        let few = program.groups > MAX_MASKED_GROUPS && program.groups * program.slots.len() <= MAX_COPIED_CELLS;
         let copies = if few { COPIES } else { 1 };
         Self {
             program: Arc::clone(program),
@@ -50,7 +53,9 @@ impl Aggregator {
         approximations: &[Approximation],
         rows: Rows,
     ) {
-        for rows in rows.split(VECTOR_ROWS) {
+        // Listed rows are far apart, so more of them are needed to keep memory busy.
+        let limit = if matches!(rows, Rows::Listed(_)) { 4 * VECTOR_ROWS } else { VECTOR_ROWS };
+        for rows in rows.split(limit) {
             for (flags, steps) in self.conditions.iter_mut().zip(conditions) {
                 flag_rows(steps.as_deref(), segment, &rows, flags);
             }
@@ -103,7 +108,9 @@ impl Aggregator {
     #[simd]
     fn accumulate<S: Simd>(&mut self, _: S, count: usize) {
         let Aggregation { slots, group, groups, .. } = &*self.program;
-        if let Some(group) = *group {
+        let few_groups = group.filter(|_| *groups <= MAX_MASKED_GROUPS).map(|group| &self.words[group][..]);
+        let present = few_groups.unwrap_or_default().iter().fold(0u64, |present, group| present | 1 << (group % 64));
+        if let (Some(group), None) = (*group, few_groups) {
             self.cells.resize(count, 0);
             let (stride, last_copy) = (slots.len() as u32, self.copies as u32 - 1);
             for ((cell, &group), row) in self.cells.iter_mut().zip(&self.words[group]).zip(0u32..) {
@@ -128,7 +135,16 @@ impl Aggregator {
             };
             let totals = &mut self.totals.cells[index..];
             match (group, slot.fold) {
-                (None, fold) => totals[0] = fold.merge(totals[0], reduce(fold, words)),
+                (None, fold) => totals[0] = fold.merge(totals[0], reduce(fold, words.iter().copied(), false)),
+                (_, fold) if let Some(groups) = few_groups => {
+                    let small = words.iter().fold(0, |all, word| all | word).leading_zeros() > count.max(1).ilog2();
+                    for group in (0..MAX_MASKED_GROUPS).filter(|group| present >> group & 1 == 1) {
+                        let words =
+                            words.iter().zip(groups).map(|(&word, &own)| if own == group as u64 { word } else { 0 });
+                        let total = &mut totals[group * slots.len()];
+                        *total = fold.merge(*total, reduce(fold, words, small));
+                    }
+                }
                 // Spelled out so that each loop is compiled for its own fold.
                 (_, Fold::Count | Fold::Sum(_)) => scatter(Fold::Count, totals, &self.cells, words),
                 (_, Fold::Max(input)) => scatter(Fold::Max(input), totals, &self.cells, words),
@@ -166,26 +182,24 @@ fn scatter(fold: Fold, totals: &mut [u128], cells: &[u32], words: &[u64]) {
     }
 }
 
+/// `small` promises that the words' sum fits 64 bits.
 #[inline(always)]
-fn reduce(fold: Fold, words: &[u64]) -> u128 {
+fn reduce(fold: Fold, words: impl Iterator<Item = u64>, small: bool) -> u128 {
+    let (mut low, mut high) = (0u64, 0u64);
     match fold {
+        Fold::Count | Fold::Sum(_) if small => words.for_each(|word| low += word),
+        // The halves of a vector's words cannot overflow, so their sums need no carry.
         Fold::Count | Fold::Sum(_) => {
-            // The halves of a vector's words cannot overflow, so their sums need no carry.
-            let (mut low, mut high) = (0u64, 0u64);
-            for word in words {
-                (low, high) = (low + (word & 0xFFFF_FFFF), high + (word >> 32));
-            }
-            u128::from(low) + (u128::from(high) << 32)
+            words.for_each(|word| (low, high) = (low + (word & 0xFFFF_FFFF), high + (word >> 32)))
         }
-        Fold::Max(_) => words.iter().fold(0, |max, &word| word.max(max)).into(),
+        Fold::Max(_) => words.for_each(|word| low = low.max(word)),
         Fold::FloatSum(_) => {
-            let mut lanes = [0.0; 16];
-            for words in words.chunks(lanes.len()) {
-                lanes.iter_mut().zip(words).for_each(|(lane, &word)| *lane += f64::from_bits(word));
-            }
-            lanes.iter().sum::<f64>().to_bits().into()
+            let mut lanes = [0.0; 4];
+            words.for_each(|word| lanes = [lanes[1], lanes[2], lanes[3], lanes[0] + f64::from_bits(word)]);
+            low = lanes.iter().sum::<f64>().to_bits();
         }
     }
+    u128::from(low) + (u128::from(high) << 32)
 }
 
 /// Replaces `flags` by all ones for each of `rows` that passes `steps`, and zero for the others.

@@ -5,15 +5,18 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::error::ArrowError;
-use fearless_simd::{Simd, dispatch};
+use fearless_simd::{dispatch, mask32x16, prelude::*, u8x64, u32x16};
 use fearless_simd_macros::simd;
 
+use super::lanes::{append, load_padded};
 use super::{Mask, Rows};
-use crate::column::{CodedColumn, LINE_ROWS, Line, LineCodes, Planes, PlanesWriter, SIMD, decode_line, prefetch};
+use crate::column::{
+    CodedColumn, LINE_ROWS, Line, LineCodes, Planes, PlanesWriter, SIMD, Storage, decode_line, prefetch,
+};
 use crate::program::Approximation;
 
-/// Listed rows fetched together. Their lines of the next plane are prefetched meanwhile.
-const ROWS_AT_ONCE: usize = 256;
+/// Lines that are on their way from memory while listed rows are picked out of others.
+const LINES_IN_FLIGHT: usize = 64;
 
 /// The codes of one line's rows.
 #[simd]
@@ -46,30 +49,39 @@ pub(crate) fn gather(planes: &Planes, rows: &Rows, codes: &mut Vec<u64>) {
 
 #[simd]
 fn gather_masked<S: Simd>(simd: S, planes: &Planes, mask: &Mask, codes: &mut Vec<u64>) {
-    // Each line is decoded in place at the end of the codes so far, and then closed up.
-    codes.resize(mask.count() + LINE_ROWS, 0);
-    let mut count = 0;
+    let high_planes = planes.width().saturating_sub(32);
+    let (mut half, mut count) = (LineCodes([0; LINE_ROWS]), 0);
+    codes.resize(mask.count(), 0);
     for (index, line) in mask.lines.iter().enumerate().filter(|(_, line)| !line.is_empty()) {
-        let Some(window) = codes[count..].first_chunk_mut() else { break };
-        decode_codes(simd, planes, mask.first_line + index, window);
-        if *line != Line::FULL {
-            close_up(simd, line, window);
+        let codes = &mut codes[count..][..line.count()];
+        count += codes.len();
+        decode_line(
+            simd,
+            planes.slice(high_planes..planes.width()),
+            planes.stride(),
+            mask.first_line + index,
+            &mut half,
+        );
+        close_up(simd, line, &mut half);
+        codes.iter_mut().zip(&half.0).for_each(|(code, &low)| *code = low.into());
+        if high_planes > 0 {
+            decode_line(simd, planes.slice(0..high_planes), planes.stride(), mask.first_line + index, &mut half);
+            close_up(simd, line, &mut half);
+            codes.iter_mut().zip(&half.0).for_each(|(code, &high)| *code |= u64::from(high) << 32);
         }
-        count += line.count();
     }
-    codes.truncate(count);
 }
 
 /// Moves the codes of the rows in `line` to the front.
 #[inline(always)]
-fn close_up<S: Simd>(simd: S, line: &Line, codes: &mut [u64; LINE_ROWS]) {
-    use fearless_simd::{mask64x8, prelude::*, u64x8};
-    let mut kept = 0;
-    for (index, &byte) in bytemuck::cast_ref::<_, [u8; 64]>(line).iter().enumerate() {
-        let chosen =
-            u64x8::from_slice(simd, &codes[index * 8..][..8]).compress(mask64x8::from_bitmask(simd, byte.into()));
-        chosen.store_slice(&mut codes[kept..][..8]);
-        kept += byte.count_ones() as usize;
+fn close_up<S: Simd>(simd: S, line: &Line, codes: &mut LineCodes) {
+    if line.count() == LINE_ROWS {
+        return;
+    }
+    let (all, mut kept) = (*codes, 0);
+    for (vector, &rows) in all.0.chunks_exact(16).zip(bytemuck::cast_ref::<_, [u16; 32]>(line)) {
+        kept +=
+            append(u32x16::from_slice(simd, vector), mask32x16::from_bitmask(simd, rows.into()), &mut codes.0[kept..]);
     }
 }
 
@@ -80,33 +92,35 @@ pub(crate) fn gather_residuals(planes: &Planes, from: u32, rows: &[u32], codes: 
     }
 }
 
+/// Takes up to 16 rows of one line at a time, and picks their bits out of each plane by one shuffle.
 #[simd]
-fn gather_listed<S: Simd>(_: S, planes: &Planes, from: u32, rows: &[u32], codes: &mut [u64]) {
-    let memory: &[u32] = bytemuck::cast_slice(planes.slice(from..planes.width()));
-    let stride = planes.stride() * 16;
-    for (rows, codes) in rows.chunks(ROWS_AT_ONCE).zip(codes.chunks_mut(ROWS_AT_ONCE)) {
-        // One row for each line that is needed.
-        let mut lines = [0; ROWS_AT_ONCE];
-        let mut count = 0;
-        for &row in rows {
-            let word = row as usize / LINE_ROWS * 16;
-            count += usize::from(count == 0 || lines[count - 1] != word);
-            lines[count - 1] = word;
+fn gather_listed<S: Simd>(simd: S, planes: &Planes, from: u32, rows: &[u32], codes: &mut [u64]) {
+    let (mut runs, mut start) = (Vec::with_capacity(rows.len().min(planes.stride())), 0);
+    while let Some(&first) = rows.get(start) {
+        let same_line = (load_padded(simd, &rows[start..], u32::MAX) ^ first).simd_lt(LINE_ROWS as u32);
+        runs.push((first as usize / LINE_ROWS, start));
+        start += same_line.to_bitmask().trailing_ones() as usize;
+    }
+    let (stride, mut picked) = (planes.stride(), vec![0; rows.len() + 16]);
+    for from in (from..planes.width()).step_by(32) {
+        let count = (planes.width() - from).min(32);
+        let (memory, ahead) = (planes.slice(from..from + count), LINES_IN_FLIGHT / count as usize);
+        for &(line, _) in runs.iter().take(ahead) {
+            (0..count as usize).for_each(|plane| prefetch(memory, plane * stride + line));
         }
-        let planes_ahead = (64 / count).clamp(1, 16);
-        let fetch = |plane: usize| {
-            if plane * stride < memory.len() {
-                lines[..count].iter().for_each(|word| prefetch(memory, plane * stride + word));
+        for (index, &(line, start)) in runs.iter().enumerate() {
+            let rows = load_padded(simd, &rows[start..], 0);
+            let bytes: u8x64<S> = ((rows >> 3) & 63).bitcast();
+            let wanted = u32x16::splat(simd, 1) << (rows & 7);
+            let (mut bits, later_line) = (u32x16::splat(simd, 0), runs.get(index + ahead).map_or(line, |run| run.0));
+            for plane in memory.chunks_exact(stride) {
+                prefetch(plane, later_line);
+                bits = bits + bits + (u32x16::from_slice(simd, &plane[line].0).swizzle_dyn(bytes) & wanted).min(1);
             }
-        };
-        (0..planes_ahead).for_each(fetch);
-        for (plane, words) in memory.chunks_exact(stride).enumerate() {
-            fetch(plane + planes_ahead);
-            let last = words.len() - 1;
-            for (code, &row) in codes.iter_mut().zip(rows) {
-                *code = *code << 1 | u64::from(words[(row as usize / 32).min(last)] >> (row % 32) & 1);
-            }
+            // The next run overwrites the lanes that are not this one's.
+            bits.store_slice(&mut picked[start..][..16]);
         }
+        codes.iter_mut().zip(&picked).for_each(|(code, &bits)| *code = *code << count | u64::from(bits));
     }
 }
 
@@ -139,11 +153,13 @@ pub(crate) fn sample(column: &CodedColumn, rows: usize, count: usize) -> Vec<u64
 
 /// The planes of each row's bucket number.
 pub(crate) fn sketch_planes(planes: &Planes, rows: usize, approximation: &Approximation) -> Planes {
-    let mut writer = PlanesWriter::new(rows, approximation.bits);
+    let mut storage = Storage::new(approximation.bits as usize * planes.stride());
+    let mut writer = PlanesWriter::new(storage.lines_mut(), rows);
     let mut codes = [0; LINE_ROWS];
     for (line, start) in (0..rows).step_by(LINE_ROWS).enumerate() {
         dispatch!(*SIMD, simd => decode_codes(simd, planes, line, &mut codes));
         writer.extend(&codes[..LINE_ROWS.min(rows - start)], |code| approximation.bucket(code));
     }
-    writer.finish()
+    writer.finish();
+    Planes::new(&Arc::new(storage), 0, rows, approximation.bits)
 }

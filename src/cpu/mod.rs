@@ -4,6 +4,7 @@ mod aggregate;
 mod evaluate;
 mod extremes;
 mod gather;
+mod lanes;
 mod refine;
 mod rows;
 
@@ -11,7 +12,7 @@ pub(crate) use aggregate::Aggregator;
 pub(crate) use evaluate::evaluate;
 pub(crate) use extremes::{Order, best_codes};
 pub(crate) use gather::{gather, gather_arrow, gather_residuals, sample, sketch_planes};
-pub(crate) use refine::{Record, refine};
+pub(crate) use refine::{MANY_TIES, Records};
 pub(crate) use rows::{Mask, Rows, TILE_ROWS};
 
 use crate::column::Segment;

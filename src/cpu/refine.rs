@@ -1,122 +1,170 @@
 //! Decides the rows that a device left undecided.
+//!
+//! A record is a row that a device listed, as `cl/approximate.cl` writes it:
+//!
+//! ```text
+//! bits 0-21 row | 22 tied with the first bound | 23 tied with the last | 24-26 which tie, or 0 if sure
+//! ```
 
+use std::ops::Range;
+
+use fearless_simd::{dispatch, mask32x16, prelude::*, u32x16};
+use fearless_simd_macros::simd;
+
+use super::lanes::{append, load_padded};
 use super::{Mask, SegmentView, TILE_ROWS, evaluate};
-use crate::column::{Planes, SEGMENT_ROWS, prefetch};
-use crate::program::{CodeRange, Step, Tie, compare_plane};
+use crate::column::{Planes, SEGMENT_ROWS, SIMD, prefetch};
+use crate::program::{Step, Tie, compare_plane};
 
-/// Rows ahead whose bits are prefetched: about as many misses as a core keeps in flight.
-const ROWS_AHEAD: usize = 48;
+const ROW: u32 = SEGMENT_ROWS as u32 - 1;
+const SIDES: [u32; 2] = [SEGMENT_ROWS as u32, 2 * SEGMENT_ROWS as u32];
+const TIE_SHIFT: u32 = SEGMENT_ROWS.ilog2() + 2;
+/// The tie of a row that more than one test left undecided, or a test that is no range.
+pub(crate) const MANY_TIES: u32 = 7;
+/// Stands for a record that refinement has ruled out, and for lanes past the end.
+const REJECTED: u32 = u32::MAX;
 
-/// A row that a device listed, as `cl/approximate.cl` writes it.
-///
-/// ```text
-/// bits 0-21 row | 22 tied with the first bound | 23 with the last | 24-26 which tie
-/// ```
-#[derive(Clone, Copy)]
-pub(crate) struct Record(pub u32);
+/// Rows ahead whose bits are prefetched: enough to keep memory busy where several share a line.
+const ROWS_AHEAD: usize = 192;
 
-impl Record {
-    const ROW_BITS: u32 = SEGMENT_ROWS.ilog2();
-    /// The tie of a row that matches for sure.
-    const NO_TIE: u32 = 0;
-    /// The tie of a row that more than one test left undecided, or a test that is no range.
-    pub const MANY_TIES: u32 = 7;
-
-    pub fn row(self) -> u32 {
-        self.0 % SEGMENT_ROWS as u32
-    }
-
-    fn sides(self) -> u32 {
-        self.0 >> Self::ROW_BITS & 3
-    }
-
-    fn tie(self) -> u32 {
-        self.0 >> (Self::ROW_BITS + 2)
-    }
+/// Records in ascending order of their rows, each with a position of the caller's choice.
+#[derive(Default)]
+pub(crate) struct Records {
+    pub records: Vec<u32>,
+    pub positions: Vec<u32>,
 }
 
-/// Whether each of `records`, which ascend by row, passes `steps`; and how many were undecided.
-/// Tie `n` in a record is `ties[n - 1]`.
-///
-/// Where a single range test is open, it alone decides the row, and only its residual is read.
-pub(crate) fn refine(steps: &[Step], ties: &[Tie], segment: SegmentView, records: &[u32]) -> (Vec<bool>, usize) {
-    let mut passes = vec![true; records.len()];
-    let (mut present, mut undecided) = (0u32, 0);
-    for &record in records {
-        present |= 1 << Record(record).tie();
-        undecided += usize::from(Record(record).tie() != Record::NO_TIE);
+impl Records {
+    /// Adds the records at these positions of `all`.
+    pub fn extend(&mut self, all: &[u32], positions: Range<usize>) {
+        self.records.extend_from_slice(&all[positions.clone()]);
+        self.positions.extend(positions.start as u32..positions.end as u32);
     }
-    for (number, tie) in (1..).zip(ties).filter(|(number, _)| present >> number & 1 == 1) {
-        let planes = &segment.data.coded(tie.column).planes;
-        let mut resume = |from: u32, sides: &[u32]| {
-            let open = select(records, |record| (record.tie() == number) & sides.contains(&record.sides()));
-            resume_range(planes, tie.range, from, open, |index, inside| passes[index] = inside != tie.negated);
-        };
-        match tie.resume {
-            [Some(first), Some(last)] if first != last => {
-                resume(first, &[1]);
-                resume(last, &[2]);
+
+    /// Keeps the records that pass `steps`, as plain rows, and returns how many were undecided.
+    /// Tie `n` in a record is `ties[n - 1]`.
+    ///
+    /// Where a single range test is open, it alone decides the row, and only its residual is read.
+    pub fn refine(&mut self, steps: &[Step], ties: &[Tie], segment: SegmentView) -> usize {
+        dispatch!(*SIMD, simd => self.refine_with(simd, steps, ties, segment))
+    }
+
+    #[simd]
+    fn refine_with<S: Simd>(&mut self, simd: S, steps: &[Step], ties: &[Tie], segment: SegmentView) -> usize {
+        let (mut present, mut undecided) = (0u32, 0u32);
+        for &record in &self.records {
+            present |= 1 << (record >> TIE_SHIFT & MANY_TIES);
+            undecided += u32::from(record > ROW);
+        }
+        for (number, tie) in (1..).zip(ties).filter(|(number, _)| present >> number & 1 == 1) {
+            let planes = &segment.data.coded(tie.column).planes;
+            let starts = match tie.resume {
+                [Some(first), Some(last)] if first != last => vec![(first, SIDES[0]), (last, SIDES[1])],
+                [first, last] => vec![(first.or(last).unwrap_or(0), 0)],
+            };
+            for (from, side) in starts {
+                self.tied(simd, number, side).resume(simd, planes, tie, from, &mut self.records);
             }
-            [first, last] => resume(first.or(last).unwrap_or(0), &[1, 2, 3]),
         }
-    }
-    if present >> Record::MANY_TIES & 1 == 1 {
-        let open = select(records, |record| record.tie() == Record::MANY_TIES);
-        for tile in open.chunk_by(|a, b| a.0.row() / TILE_ROWS as u32 == b.0.row() / TILE_ROWS as u32) {
-            let mut mask = Mask::of(&tile.iter().map(|(record, _)| record.row()).collect::<Vec<_>>());
-            evaluate(steps, segment, &mut mask);
-            tile.iter().for_each(|&(record, index)| passes[index as usize] = mask.contains(record.row()));
+        if present >> MANY_TIES & 1 == 1 {
+            let open = self.tied(simd, MANY_TIES, 0);
+            let (rows, mut positions): (Vec<_>, _) =
+                (open.records.iter().map(|record| record & ROW).collect(), open.positions.iter());
+            for rows in rows.chunk_by(|a, b| a / TILE_ROWS as u32 == b / TILE_ROWS as u32) {
+                let mut mask = Mask::of(rows);
+                evaluate(steps, segment, &mut mask);
+                for (&row, &position) in rows.iter().zip(&mut positions) {
+                    self.records[position as usize] = if mask.contains(row) { row } else { REJECTED };
+                }
+            }
         }
+        if undecided > 0 {
+            *self = self.filtered(
+                simd,
+                #[inline(always)]
+                |at, records| (records.simd_ne(REJECTED), records & ROW, load_padded(simd, &self.positions[at..], 0)),
+            );
+        }
+        undecided as usize
     }
-    (passes, undecided)
-}
 
-/// The wanted records with their positions.
-#[inline(always)]
-fn select(records: &[u32], wanted: impl Fn(Record) -> bool) -> Vec<(Record, u32)> {
-    let mut selected = vec![(Record(0), 0); records.len()];
-    let mut count = 0;
-    for (index, &record) in records.iter().enumerate() {
-        selected[count] = (Record(record), index as u32);
-        count += usize::from(wanted(Record(record)));
-    }
-    selected.truncate(count);
-    selected
-}
-
-/// Carries a range test on from plane `from`, without branches, until no row is tied any more.
-/// The last `report` for a row says whether it is inside the range.
-#[inline(always)]
-fn resume_range(
-    planes: &Planes,
-    range: CodeRange,
-    from: u32,
-    mut open: Vec<(Record, u32)>,
-    mut report: impl FnMut(usize, bool),
-) {
-    for plane in from..range.width {
-        // For each of the four tie states and the row's bit: the next state, and 4 if outside.
-        let outcomes: [u32; 8] = std::array::from_fn(|case| {
-            let mut tied = [case & 1 != 0, case & 2 != 0];
-            let outside = compare_plane(&mut tied, range.bits(plane), case & 4 != 0);
-            if outside { 4 } else { u32::from(tied[0]) | u32::from(tied[1]) << 1 }
-        });
-        let words: &[u32] = bytemuck::cast_slice(planes.plane(plane));
-        open.iter().take(ROWS_AHEAD).for_each(|(record, _)| prefetch(words, record.row() as usize / 32));
-        let mut kept = 0;
-        for at in 0..open.len() {
-            prefetch(words, open[(at + ROWS_AHEAD).min(open.len() - 1)].0.row() as usize / 32);
-            let (record, index) = open[at];
-            let row = record.row();
-            let bit = words[row as usize / 32] >> (row % 32) & 1;
-            let outcome = outcomes[(record.sides() | bit << 2) as usize];
-            report(index as usize, outcome != 4);
-            open[kept] = (Record(row | (outcome & 3) << Record::ROW_BITS), index);
-            kept += usize::from(outcome & 3 != 0);
+    /// What `keep` makes of each 16 records, given their index: which to keep, and their new records and positions.
+    #[inline(always)]
+    fn filtered<S: Simd>(
+        &self,
+        simd: S,
+        mut keep: impl FnMut(usize, u32x16<S>) -> (mask32x16<S>, u32x16<S>, u32x16<S>),
+    ) -> Self {
+        let room = self.records.len() + 16;
+        let (mut kept, mut count) = (Self { records: vec![0; room], positions: vec![0; room] }, 0);
+        for at in (0..self.records.len()).step_by(16) {
+            let (chosen, records, positions) = keep(at, load_padded(simd, &self.records[at..], REJECTED));
+            append(positions, chosen, &mut kept.positions[count..]);
+            count += append(records, chosen, &mut kept.records[count..]);
         }
-        open.truncate(kept);
-        if kept == 0 {
-            break;
+        kept.records.truncate(count);
+        kept.positions.truncate(count);
+        kept
+    }
+
+    /// The records of tie `number` that have the bits of `side`, with their indices here as positions.
+    #[simd]
+    fn tied<S: Simd>(&self, simd: S, number: u32, side: u32) -> Self {
+        let lanes = u32x16::from_fn(simd, |lane| lane as u32);
+        self.filtered(
+            simd,
+            #[inline(always)]
+            |at, records| {
+                ((records >> TIE_SHIFT).simd_eq(number) & (records & side).simd_eq(side), records, lanes + at as u32)
+            },
+        )
+    }
+
+    /// Carries a range test on from plane `from` until no row is tied, and marks those that fail in `verdicts`.
+    #[simd]
+    fn resume<S: Simd>(mut self, simd: S, planes: &Planes, tie: &Tie, from: u32, verdicts: &mut [u32]) {
+        let (mut failed, mut failures) = (vec![0; self.records.len() + 16], 0);
+        for plane in from..tie.range.width {
+            let words: &[u32] = bytemuck::cast_slice(planes.plane(plane));
+            let word_of = |record: u32| (record & ROW) as usize / 32;
+            self.records.iter().take(ROWS_AHEAD).for_each(|&record| prefetch(words, word_of(record)));
+            let bounds = tie.range.bits(plane).map(|bit| mask32x16::splat(simd, bit));
+            self = self.filtered(
+                simd,
+                #[inline(always)]
+                |at, records| {
+                    for &later in self.records.get(at + ROWS_AHEAD..).unwrap_or_default().iter().take(16) {
+                        prefetch(words, word_of(later));
+                    }
+                    let mut found = [0; 16];
+                    for (word, &record) in found.iter_mut().zip(&self.records[at..]) {
+                        *word = words[word_of(record)];
+                    }
+                    let bits = ((u32x16::from_slice(simd, &found) >> (records & 31)) & 1).simd_eq(1);
+                    let (real, positions) = (records.simd_ne(REJECTED), load_padded(simd, &self.positions[at..], 0));
+                    let mut tied = [(records & SIDES[0]).simd_ne(0), (records & SIDES[1]).simd_ne(0)];
+                    let outside = compare_plane(&mut tied, bounds, bits);
+                    let open = real & !outside & (tied[0] | tied[1]);
+                    failures += append(
+                        positions,
+                        real & if tie.negated { !outside & !open } else { outside },
+                        &mut failed[failures..],
+                    );
+                    let zero = u32x16::splat(simd, 0);
+                    (
+                        open,
+                        (records & ROW) | tied[0].select(zero + SIDES[0], zero) | tied[1].select(zero + SIDES[1], zero),
+                        positions,
+                    )
+                },
+            );
+            if self.records.is_empty() {
+                break;
+            }
+        }
+        // Rows that are still tied equal a bound, and so are inside.
+        for &position in failed[..failures].iter().chain(if tie.negated { &self.positions[..] } else { &[] }) {
+            verdicts[position as usize] = REJECTED;
         }
     }
 }

@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
-use crate::column::{LINE_ROWS, Line};
+use fearless_simd::{Simd, dispatch};
+use fearless_simd_macros::simd;
+
+use crate::column::{LINE_ROWS, Line, SIMD};
 
 /// Rows evaluated at a time: a page of each plane, and one bit of a word for each line.
 pub(crate) const TILE_ROWS: usize = 64 * LINE_ROWS;
 
-/// Below one row in this many, fetching single bits beats decoding whole lines.
-const SPARSE: usize = 40;
+/// Below one row in this many, picking their bits beats decoding whole lines.
+const SPARSE: usize = 32;
 
 /// A bitmap over consecutive lines.
 #[derive(Clone, Debug, Default)]
@@ -43,7 +46,7 @@ impl Mask {
     }
 
     pub fn count(&self) -> usize {
-        fearless_simd::dispatch!(*crate::column::SIMD, simd => count_rows(simd, &self.lines))
+        dispatch!(*SIMD, simd => count_rows(simd, &self.lines))
     }
 
     /// Combines each word with the same word of `other`.
@@ -56,14 +59,35 @@ impl Mask {
     }
 
     pub fn append_to(&self, list: &mut Vec<u32>) {
-        for (index, line) in self.lines.iter().enumerate() {
-            line.for_each_row(|row| list.push(((self.first_line + index) * LINE_ROWS + row) as u32));
-        }
+        dispatch!(*SIMD, simd => list_rows(simd, self, list));
     }
 }
 
-#[fearless_simd_macros::simd]
-fn count_rows<S: fearless_simd::Simd>(_: S, lines: &[Line]) -> usize {
+#[simd]
+fn list_rows<S: Simd>(_: S, mask: &Mask, list: &mut Vec<u32>) {
+    let mut count = list.len();
+    list.resize(count + mask.count() + 4, 0);
+    for (index, line) in mask.lines.iter().enumerate().filter(|(_, line)| !line.is_empty()) {
+        for (first_row, &word) in (((mask.first_line + index) * LINE_ROWS) as u32..).step_by(64).zip(line.words()) {
+            // Four rows are written whether or not the word has them, which spares most branches.
+            let (mut rest, mut at) = (word, count);
+            loop {
+                for row in &mut list[at..][..4] {
+                    (*row, rest) = (first_row + rest.trailing_zeros(), rest & rest.wrapping_sub(1));
+                }
+                if rest == 0 {
+                    break;
+                }
+                at += 4;
+            }
+            count += word.count_ones() as usize;
+        }
+    }
+    list.truncate(count);
+}
+
+#[simd]
+fn count_rows<S: Simd>(_: S, lines: &[Line]) -> usize {
     let mut count = 0;
     for word in bytemuck::cast_slice::<_, u64>(lines) {
         count += word.count_ones() as usize;
@@ -111,24 +135,15 @@ impl Rows {
         }
     }
 
-    /// Cuts the rows into parts of at most `limit`, or of one line where that is more.
+    /// Cuts the rows into parts of `limit`: exactly for a list, and on average for a mask.
     pub fn split(self, limit: usize) -> Vec<Self> {
         match self {
             Self::Listed(list) if list.len() <= limit => vec![Self::Listed(list)],
             Self::Listed(list) => list.chunks(limit).map(|part| Self::Listed(part.to_vec())).collect(),
             Self::Masked(mask) => {
-                let mut parts: Vec<Mask> = Vec::new();
-                let mut room = 0;
-                for (index, line) in mask.lines.iter().enumerate() {
-                    let count = line.count();
-                    if count > room || parts.is_empty() {
-                        parts.push(Mask { first_line: mask.first_line + index, lines: Vec::new() });
-                        room = limit;
-                    }
-                    room = room.saturating_sub(count);
-                    parts.last_mut().into_iter().for_each(|part| part.lines.push(*line));
-                }
-                parts.into_iter().map(Self::Masked).collect()
+                let size = (limit * mask.lines.len() / mask.count().max(1)).max(1);
+                let parts = (mask.first_line..).step_by(size).zip(mask.lines.chunks(size));
+                parts.map(|(first_line, lines)| Self::Masked(Mask { first_line, lines: lines.to_vec() })).collect()
             }
         }
     }

@@ -112,6 +112,8 @@ fn describe(platform: &Platform, id: opencl3::device::Device) -> Result<Info, Cl
     let kind = match id.dev_type()? & CL_DEVICE_TYPE_CPU {
         0 if id.host_unified_memory().unwrap_or(false) => Kind::IntegratedGpu,
         0 => Kind::Gpu,
+        #[cfg(test)]
+        _ if super::faults::poses_as_integrated() => Kind::IntegratedGpu,
         _ => Kind::Cpu,
     };
     let (units, extensions) = (id.max_compute_units()?.max(1), id.extensions()?);

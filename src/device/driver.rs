@@ -2,19 +2,23 @@
 
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use opencl3::command_queue::{CommandQueue, enqueue_fill_buffer, enqueue_write_buffer};
 use opencl3::context::Context;
 use opencl3::error_codes::ClError;
 use opencl3::event::Event;
-use opencl3::memory::{CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, ClMem};
+use opencl3::memory::{
+    CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_ONLY, CL_MEM_READ_WRITE, CL_MEM_USE_HOST_PTR, ClMem,
+};
 use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING};
 use parking_lot::Mutex;
 
 use super::{DeviceError, Result};
+use crate::column::Storage;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Call {
+pub(super) enum Call {
     Allocate,
     Upload,
     Build,
@@ -31,6 +35,8 @@ fn call<T, E: Into<ClError>>(kind: Call, body: impl FnOnce() -> std::result::Res
 pub(super) struct Buffer {
     memory: opencl3::memory::Buffer<u32>,
     pub words: usize,
+    /// The host memory that the buffer lies in. It is dropped after the buffer is released.
+    _shared: Option<Arc<Storage>>,
 }
 
 pub(super) struct Program(opencl3::program::Program);
@@ -73,11 +79,29 @@ impl Driver {
         let memory = call(Call::Allocate, || unsafe {
             opencl3::memory::Buffer::create(&self.0, flags, words.max(1), null_mut())
         })?;
-        Ok(Buffer { memory, words })
+        Ok(Buffer { memory, words, _shared: None })
     }
 
     pub fn allocate(&self, words: usize) -> Result<Buffer> {
         self.create(CL_MEM_READ_WRITE, words)
+    }
+
+    /// A buffer that lies in `storage` itself, for kernels to read.
+    pub fn share(&self, storage: &Arc<Storage>) -> Result<Buffer> {
+        let words: &[u32] = bytemuck::cast_slice(storage.lines());
+        if words.is_empty() {
+            return self.allocate(0);
+        }
+        // SAFETY: the buffer keeps the memory alive, and being read-only it is never written through.
+        let memory = call(Call::Allocate, || unsafe {
+            opencl3::memory::Buffer::create(
+                &self.0,
+                CL_MEM_READ_ONLY | CL_MEM_USE_HOST_PTR,
+                words.len(),
+                words.as_ptr().cast_mut().cast(),
+            )
+        })?;
+        Ok(Buffer { memory, words: words.len(), _shared: Some(Arc::clone(storage)) })
     }
 
     pub fn allocate_pinned(&self, words: usize) -> Result<Pinned> {

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-pub(crate) use super::driver::Call;
+pub(super) use super::driver::Call;
 use super::{DeviceError, Result};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Fault {
+pub(super) struct Fault {
     pub call: Call,
     /// How many such calls succeed first.
     pub skip: usize,
@@ -19,8 +19,13 @@ pub(crate) struct Fault {
 static ARMED: Mutex<Option<Fault>> = Mutex::new(None);
 
 /// Sets the next fault, and returns the last one if it never struck.
-pub(crate) fn arm(fault: Option<Fault>) -> Option<Fault> {
+pub(super) fn arm(fault: Option<Fault>) -> Option<Fault> {
     std::mem::replace(&mut ARMED.lock(), fault)
+}
+
+/// Whether a CPU device is to be treated as a GPU in the host's memory.
+pub(super) fn poses_as_integrated() -> bool {
+    std::env::var_os("BWD_TEST_INTEGRATED").is_some()
 }
 
 /// The watchdog's limit while a hang is armed.

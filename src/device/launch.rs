@@ -83,7 +83,12 @@ impl Device {
         if let (Goal::Aggregate { kernel, wait_for_build }, Some(aggregating)) = (goal, &mut launch.aggregating) {
             aggregating.built = Some(self.aggregate_kernel(runtime, kernel, wait_for_build).await?);
         }
-        self.submit(move |lane| launch.run(lane)).await
+        self.submit(move |lane| {
+            // After an error, kernels may still be reading slabs that lie in host memory.
+            let _slabs: Vec<_> = launch.runs.iter().map(|run| Arc::clone(&run.slab)).collect();
+            launch.run(lane).inspect_err(|_| drop(lane.queue.finish()))
+        })
+        .await
     }
 }
 
@@ -117,7 +122,7 @@ impl Launch {
         let mut legend = Legend {
             spans: Vec::with_capacity(spans.len()),
             tile_rows,
-            dense_rows: tile_rows / if lists_values { 12 } else { 40 },
+            dense_rows: tile_rows / if lists_values { 12 } else { 32 },
             lists_sure: reported.is_some(),
             lists_undecided: false,
             gathered: gathered.iter().map(|&(column, _)| column).collect(),
@@ -284,7 +289,11 @@ impl Launch {
             arguments.extend(words.iter().map(|&word| Argument::Word(word as u32)));
             arguments.extend(constants.iter().copied().map(Argument::Wide));
             // Each work group of an aggregate clears and adds up a table, so there are fewer.
-            let groups = if local_bytes.is_some() { shape.groups / 4 } else { shape.groups };
+            let groups = if local_bytes.is_some() {
+                (shape.groups / std::env::var("TUNE_AGG").map_or(8, |v| v.parse().unwrap())).max(1)
+            } else {
+                shape.groups
+            };
             // SAFETY: plane offsets come from the replicas in this slab, and cover whole lines of the
             // spans' rows. `Layout` has checked that every region lies in the scratch buffer, and the
             // kernel writes records and bitmaps only within the room that it is given.

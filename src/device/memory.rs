@@ -1,12 +1,14 @@
 //! A device's memory budget, and pooled host buffers for what it sends back.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use super::driver::{Buffer, Driver, Pinned};
 use super::{Device, DeviceError, Kind, Result};
+use crate::column::Storage;
 
 /// The value of `bwd.device_memory`, or `u64::MAX` for the default.
 static CAP: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -51,12 +53,13 @@ fn charge(account: &AtomicU64, bytes: u64, limit: u64) -> bool {
 /// Device memory that counts against the budget.
 pub(super) struct Allocation {
     pub buffer: Buffer,
+    charged: u64,
     device: &'static Device,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.device.memory.used.fetch_sub(self.buffer.words as u64 * 4, Ordering::Relaxed);
+        self.device.memory.used.fetch_sub(self.charged, Ordering::Relaxed);
     }
 }
 
@@ -75,7 +78,12 @@ impl Device {
         let buffer = driver.allocate(words).inspect_err(|_| {
             self.memory.used.fetch_sub(bytes, Ordering::Relaxed);
         })?;
-        Ok(Allocation { buffer, device: self })
+        Ok(Allocation { buffer, charged: bytes, device: self })
+    }
+
+    /// Host memory as the device's own, which costs it nothing.
+    pub(super) fn share(&'static self, driver: &Driver, storage: &Arc<Storage>) -> Result<Allocation> {
+        Ok(Allocation { buffer: driver.share(storage)?, charged: 0, device: self })
     }
 
     pub(super) fn host_buffer(&'static self, driver: &Driver, words: usize) -> HostBuffer {

@@ -7,7 +7,7 @@ mod codegen;
 mod discovery;
 mod driver;
 #[cfg(test)]
-pub(crate) mod faults;
+mod faults;
 mod health;
 mod launch;
 mod memory;
@@ -16,6 +16,8 @@ mod program_cache;
 mod programs;
 mod replica;
 mod runtime;
+#[cfg(test)]
+mod tests;
 mod upload;
 
 use std::sync::OnceLock;

@@ -37,10 +37,10 @@ pub(super) struct Shape {
 impl Shape {
     pub fn of(info: &Info) -> Self {
         let on_gpu = info.kind != Kind::Cpu;
-        let groups_per_unit = std::env::var("TUNE_GROUPS").map_or(if on_gpu { 32 } else { 4 }, |v| v.parse().unwrap());
+        let groups_per_unit = std::env::var("TUNE_GROUPS").map_or(if on_gpu { 128 } else { 4 }, |v| v.parse().unwrap());
         Self {
             group_size: 1
-                << info.max_group.clamp(16, std::env::var("TUNE_GROUP").map_or(256, |v| v.parse().unwrap())).ilog2(),
+                << info.max_group.clamp(16, std::env::var("TUNE_GROUP").map_or(128, |v| v.parse().unwrap())).ilog2(),
             groups: info.units as usize * groups_per_unit,
             unroll_rows: on_gpu,
         }
@@ -69,7 +69,18 @@ fn build(info: &Info, driver: &Driver, parts: &[&str]) -> Result<Program> {
         .copied()
         .collect::<String>();
     let mut source = source; // TUNE
-    for (name, old) in [("common", include_str!("../../cl/common.cl")), ("values", include_str!("../../cl/values.cl")), ("approximate", include_str!("../../cl/approximate.cl")), ("gather", include_str!("../../cl/gather.cl")), ("totals", include_str!("../../cl/totals.cl")), ("aggregate", include_str!("../../cl/aggregate.cl"))] { if let Ok(dir) = std::env::var("TUNE_DIR") { source = source.replace(old, &std::fs::read_to_string(format!("{dir}/{name}.cl")).unwrap()); } } // TUNE
+    for (name, old) in [
+        ("common", include_str!("../../cl/common.cl")),
+        ("values", include_str!("../../cl/values.cl")),
+        ("approximate", include_str!("../../cl/approximate.cl")),
+        ("gather", include_str!("../../cl/gather.cl")),
+        ("totals", include_str!("../../cl/totals.cl")),
+        ("aggregate", include_str!("../../cl/aggregate.cl")),
+    ] {
+        if let Ok(dir) = std::env::var("TUNE_DIR") {
+            source = source.replace(old, &std::fs::read_to_string(format!("{dir}/{name}.cl")).unwrap());
+        }
+    } // TUNE
     let entry = Entry::new(&[&info.platform, &info.name, &info.driver, options, &source]);
     if let Some(program) = entry.as_ref().and_then(Entry::read).and_then(|binary| driver.load(&binary, options).ok()) {
         return Ok(program);

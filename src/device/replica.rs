@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use rayon::prelude::*;
 
 use super::memory::Allocation;
-use super::{Device, DeviceError, Result};
+use super::{Device, DeviceError, Kind, Result};
 use crate::column::{Column, Planes, Segment};
 use crate::cpu;
 use crate::program::Approximation;
@@ -88,6 +88,12 @@ pub(crate) fn replicate(
     bits: &[u32],
     mut done: impl FnMut(usize, Replica),
 ) -> Result<()> {
+    if device.info.kind == Kind::IntegratedGpu {
+        return segments
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, segment)| in_place(device, segment, bits).map(|replica| done(index, replica)));
+    }
     let layouts: Vec<_> = segments.par_iter().map(|segment| lay_out(segment, bits)).collect();
     let max_words = (device.info.max_buffer.min(MAX_SLAB_BYTES) / 4) as usize;
     let mut next = 0;
@@ -97,9 +103,7 @@ pub(crate) fn replicate(
             Some(*end)
         });
         let ends: Vec<usize> = ends.take_while(|&end| end <= max_words).collect();
-        let words = *ends
-            .last()
-            .ok_or_else(|| DeviceError::Declined("a segment exceeds the device's largest buffer".into()))?;
+        let words = *ends.last().ok_or_else(too_large)?;
         let slab = Arc::new(block_on(device.submit(move |lane| device.allocate(&lane.runtime.driver, words)))?);
         let members: Vec<_> = (next..).zip(ends).collect();
         for wave in members.chunks(rayon::current_num_threads()) {
@@ -118,6 +122,31 @@ pub(crate) fn replicate(
         next += members.len();
     }
     Ok(())
+}
+
+/// A replica that is the host's own planes.
+fn in_place(device: &'static Device, segment: &Segment, bits: &[u32]) -> Result<Replica> {
+    if size_of_val(segment.storage.lines()) as u64 > device.info.max_buffer.min(MAX_SLAB_BYTES) {
+        return Err(too_large());
+    }
+    let at = |planes: &Planes| planes.first_line() as u32 * 16;
+    let columns = segment.columns.iter().zip(bits).map(|(column, &bits)| {
+        let coded = if let Column::Coded(coded) = column { Some(coded) } else { None };
+        ReplicaColumn {
+            approximation: Approximation::leading_bits(bits, coded.map_or(0, |coded| coded.planes.width())),
+            granted: granted(column, bits),
+            planes_at: coded.map_or(0, |coded| at(&coded.planes)),
+            validity_at: coded.and_then(|coded| coded.validity.as_ref()).map(at),
+            bytes: 0,
+        }
+    });
+    let storage = Arc::clone(&segment.storage);
+    let slab = Arc::new(block_on(device.submit(move |lane| device.share(&lane.runtime.driver, &storage)))?);
+    Ok(Replica { device, columns: columns.collect(), slab, stride: Planes::stride_for(segment.rows) as u32 * 16 })
+}
+
+fn too_large() -> DeviceError {
+    DeviceError::Declined("a segment exceeds the device's largest buffer".into())
 }
 
 /// Computes any sketches now, and returns the upload. Only the device keeps a sketch's planes.

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{DeviceSpan, Replica};
 use crate::column::low_bits;
-use crate::cpu::Record;
+use crate::cpu::MANY_TIES;
 use crate::program::{CodeRange, Comparison, RankSet, Relaxed, Step, Test, Tie};
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -199,7 +199,7 @@ impl Upload {
                 let (relaxed, tie) = (held.approximation.relax(range), encoded.ties.len() as u32 + 1);
                 if relaxed.resume != [None; 2] {
                     encoded.exact = false;
-                    encoded.ties.extend((tie < Record::MANY_TIES).then_some(Tie {
+                    encoded.ties.extend((tie < MANY_TIES).then_some(Tie {
                         column,
                         range,
                         resume: relaxed.resume,

@@ -36,7 +36,7 @@ impl Facts {
     pub fn place(&mut self, execution: &Execution, rows: usize) {
         let (used, detours) = (execution.metrics.devices.lock().clone(), execution.metrics.detours.lock().clone());
         let place = match execution.devices(rows) {
-            _ if !used.is_empty() => Vec::from_iter(used).join(" + "),
+            _ if !used.is_empty() => used.iter().map(|(_, name)| *name).collect::<Vec<_>>().join(" + "),
             Err(why) => format!("CPU ({why})"),
             Ok(_) if rows == 0 => "CPU (no row needs a test)".into(),
             Ok(_) if execution.metrics.cpu_rows.value() > 0 => "CPU".into(),

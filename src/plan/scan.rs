@@ -136,7 +136,7 @@ impl ExecutionPlan for BwdScanExec {
             .get(partition)
             .cloned()
             .unwrap_or_default();
-        let batches = self.output.batches(&selection, self.filter.selection.rows_to_test(), &context);
+        let batches = self.output.batches(&selection, self.filter.selection.rows_to_test(), false, &context);
         Ok(self.output.stream(batches, self.limit, !self.filter.is_empty(), partition, &context))
     }
 

@@ -73,13 +73,13 @@ impl Output {
         })
     }
 
-    /// The matching rows of `selection`, in order. `whole` is how many rows the whole query tests.
-    pub fn batches(self: &Arc<Self>, selection: &Selection, whole: usize, context: &Arc<TaskContext>) -> Batches {
+    /// The matching rows of `selection`, in order. `whole` and `few` are as in [`Execution::select`].
+    pub fn batches(self: &Arc<Self>, selection: &Selection, whole: usize, few: bool, context: &Arc<TaskContext>) -> Batches {
         let (this, context) = (Arc::clone(self), Arc::clone(context));
         let batch_size = context.session_config().batch_size();
         // Fetching opens a file's pages once for all of a segment's rows.
         let together = self.fetcher.is_some();
-        let groups = self.execution.select(selection, whole, self.reader.columns()).map_ok(move |tasks| {
+        let groups = self.execution.select(selection, whole, self.reader.columns(), few).map_ok(move |tasks| {
             let mut groups: Vec<Vec<Task>> = Vec::new();
             for task in tasks {
                 match groups.last_mut().filter(|group| together && group[0].part.segment == task.part.segment) {

@@ -5,9 +5,11 @@ mod functions;
 mod guard;
 mod replacements;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::execution::SessionStateBuilder;
+use datafusion::common::Result;
+use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::SessionContext;
 
@@ -56,9 +58,32 @@ pub fn enable(context: &SessionContext) {
         .build();
     // The builder changes one of the settings.
     *enabled.config_mut() = state.config().clone();
+    restore(&state, &mut enabled, SessionState::scalar_functions, SessionState::register_udf);
+    restore(&state, &mut enabled, SessionState::higher_order_functions, SessionState::register_higher_order_function);
+    restore(&state, &mut enabled, SessionState::aggregate_functions, SessionState::register_udaf);
+    restore(&state, &mut enabled, SessionState::window_functions, SessionState::register_udwf);
     if enabled.config_options().extensions.get::<Settings>().is_none() {
         enabled.config_mut().options_mut().extensions.insert(Settings::default());
     }
     functions::register(&mut enabled, replacements);
     *state = enabled;
+}
+
+/// Gives each function name back to its owner. The builder registers functions in no order, so that
+/// one's alias may displace another that the user had put in its place.
+fn restore<F>(
+    old: &SessionState,
+    new: &mut SessionState,
+    functions: fn(&SessionState) -> &HashMap<String, Arc<F>>,
+    register: fn(&mut SessionState, Arc<F>) -> Result<Option<Arc<F>>>,
+) {
+    // Restoring one name can displace only names that were taken later, so this comes to an end.
+    for _ in 0..functions(old).len() {
+        let is_displaced = |(name, owner): &(&String, &Arc<F>)| functions(new).get(*name).is_none_or(|found| !Arc::ptr_eq(found, owner));
+        let displaced: Vec<_> = functions(old).iter().filter(is_displaced).collect();
+        if displaced.is_empty() {
+            break;
+        }
+        displaced.into_iter().for_each(|(_, owner)| drop(register(new, Arc::clone(owner))));
+    }
 }

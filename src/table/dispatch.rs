@@ -28,7 +28,8 @@ const TOO_SLOW: f64 = 4.0;
 #[derive(Clone)]
 pub(super) enum Work {
     Count,
-    Report(Arc<[usize]>),
+    /// With these columns. `few` says that few rows are expected, so that one launch may cover many.
+    Report { columns: Arc<[usize]>, few: bool },
     Aggregate(Arc<BoundAggregation>),
 }
 
@@ -73,7 +74,7 @@ impl Execution {
     pub(super) fn launches(&self, selection: &Selection, whole: usize, work: &Work) -> Vec<Launch> {
         let executors = self.executors(whole);
         let mut assigned = self.assign(selection, executors, work);
-        if !matches!(work, Work::Report(_)) {
+        if !matches!(work, Work::Report { .. }) {
             assigned.sort_by_key(|(device, _)| device.map(|device| device.index));
         }
         let runs = assigned.chunk_by(|a, b| a.0.map(|device| device.index) == b.0.map(|device| device.index));
@@ -111,7 +112,7 @@ impl Execution {
         mut executors: Vec<Executor>,
         work: &Work,
     ) -> Vec<(Option<&'static Device>, Part)> {
-        let shares = if executors.len() > 1 && !matches!(work, Work::Report(_)) {
+        let shares = if executors.len() > 1 && !matches!(work, Work::Report { .. }) {
             (selection.rows() / (8 * TILE_ROWS)).clamp(1, 4 * executors.len())
         } else {
             1
@@ -145,7 +146,7 @@ impl Execution {
         let longest = selection.0.iter().max_by_key(|part| part.steps.len()).unwrap_or(first);
         let (limit, extra_cost) = match work {
             Work::Count => (LAUNCH_ROWS, 0),
-            Work::Report(_) => (REPORT_ROWS, 0),
+            Work::Report { few, .. } => (if *few { LAUNCH_ROWS } else { REPORT_ROWS }, 0),
             Work::Aggregate(_) => (LAUNCH_ROWS, 30),
         };
         let cost = 1 + extra_cost + longest.steps.iter().map(cost).sum::<usize>();
@@ -161,7 +162,7 @@ impl Execution {
             first.steps.iter().map(undecided).sum()
         });
         let overlapped = if matches!(work, Work::Count) {
-            (undecided / UNDECIDED_PER_LAUNCH).min(MAX_OVERLAPPED_LAUNCHES)
+            (undecided / UNDECIDED_PER_LAUNCH).min(std::env::var("TUNE_OVERLAP").map_or(MAX_OVERLAPPED_LAUNCHES, |v| v.parse().unwrap()))
         } else {
             1
         };
@@ -203,7 +204,7 @@ impl Execution {
                 let (accepted, open): (Vec<_>, Vec<_>) =
                     selection.0.into_iter().partition(|part| part.steps.is_empty());
                 tasks.extend(accepted.iter().flat_map(Task::scanning));
-                pending.extend((!open.is_empty()).then(|| (Selection(open), Work::Report([].into()))));
+                pending.extend((!open.is_empty()).then(|| (Selection(open), Work::Report { columns: [].into(), few: false })));
                 continue;
             }
             let why = format!("{}: {error}", device.info.name);
@@ -226,7 +227,7 @@ impl Execution {
     ) -> Result<Outcome, DeviceError> {
         let (goal, aggregation) = match work {
             Work::Count => (Goal::Count, None),
-            Work::Report(columns) => (Goal::Report(columns), None),
+            Work::Report { columns, .. } => (Goal::Report(columns), None),
             Work::Aggregate(bound) => (
                 Goal::Aggregate { kernel: bound.kernel(device)?, wait_for_build: self.options.require_device },
                 Some(bound),
@@ -248,7 +249,7 @@ impl Execution {
     }
 
     fn record(&self, device: &'static Device, selection: &Selection, outcome: &Outcome) {
-        self.metrics.devices.lock().insert(&device.info.name);
+        self.metrics.devices.lock().insert((device.index, &device.info.name));
         self.metrics.device_rows.add(selection.rows());
         self.metrics.bytes_copied.add(outcome.bytes_copied);
         self.metrics.device_time.add_duration(outcome.device_time);

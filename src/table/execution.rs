@@ -38,8 +38,8 @@ pub(crate) struct Metrics {
     pub cpu_scan_time: Time,
     /// Turning chosen rows into batches or totals.
     pub output_time: Time,
-    /// The devices that did work.
-    pub devices: Mutex<BTreeSet<&'static str>>,
+    /// The devices that did work, by index and name.
+    pub devices: Mutex<BTreeSet<(usize, &'static str)>>,
     /// Why work that was meant for a device went to the CPU.
     pub detours: Mutex<BTreeSet<String>>,
 }
@@ -139,13 +139,15 @@ impl Execution {
 
     /// The tasks that yield the matching rows, in order, a launch at a time. Devices send
     /// `columns` along. `whole` is how many rows the query tests, in this partition and others.
+    /// `few` promises few matches, so that large launches need little memory.
     pub fn select(
         self: &Arc<Self>,
         selection: &Selection,
         whole: usize,
         columns: &[usize],
+        few: bool,
     ) -> stream::BoxStream<'static, Result<Vec<Task>>> {
-        let (this, work) = (Arc::clone(self), Work::Report(columns.into()));
+        let (this, work) = (Arc::clone(self), Work::Report { columns: columns.into(), few });
         let launches = self.launches(selection, whole, &work).into_iter().map(move |launch| {
             let (this, work) = (Arc::clone(&this), work.clone());
             async move { Ok(this.run(launch, &work).await?.1) }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::allotment::{Demand, allot};
 use super::{Snapshot, StoredSegment, Table};
 use crate::column::{Column, Planes};
-use crate::device::{self, Device, DeviceError};
+use crate::device::{self, Device, DeviceError, Kind};
 use crate::program::Approximation;
 
 static TABLES: Mutex<Vec<Weak<Table>>> = Mutex::new(Vec::new());
@@ -307,8 +307,13 @@ impl Plan {
             let segments: Vec<Vec<_>> = segments.collect();
             let rows =
                 segments.iter().map(|segments| segments.iter().map(|segment| segment.data.rows as u64).sum()).max();
-            let demands =
-                members.iter().zip(&segments).flat_map(|(member, segments)| member.demands(segments)).collect();
+            // A GPU in the host's memory reads the planes where they are.
+            let copied = |segments| if device.info.kind == Kind::IntegratedGpu { &[][..] } else { segments };
+            let demands = members
+                .iter()
+                .zip(&segments)
+                .flat_map(|(member, segments)| member.demands(copied(&segments[..])))
+                .collect();
             Self { demands, scratch: device.scratch_bytes(rows.unwrap_or(0)), segments }
         };
         let whole = plan(false);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Metrics, Part, Snapshot};
 use crate::column::Planes;
-use crate::cpu::{self, Mask, Record, Rows, TILE_ROWS};
+use crate::cpu::{self, Mask, Records, Rows, TILE_ROWS};
 use crate::device::{Outcome, Tile};
 
 /// The size of a task: rows to scan, or their worth in rows to refine.
@@ -50,8 +50,7 @@ impl Piece {
 
 enum Matches {
     Mask(Mask),
-    /// The rows that passed, and the positions of their records.
-    Records(Vec<u32>, Vec<u32>),
+    Records(Records),
 }
 
 pub(crate) struct Task {
@@ -92,7 +91,7 @@ impl Task {
         let (mut pieces, mut masked) = (Vec::new(), Vec::new());
         self.run(snapshot, metrics, |matches| match matches {
             Matches::Mask(mask) => Rows::append(&mut masked, mask),
-            Matches::Records(rows, positions) => {
+            Matches::Records(Records { records: rows, positions }) => {
                 pieces.extend(masked.drain(..).map(Piece::new));
                 let gathered =
                     self.approximated.as_ref().map(|(outcome, span, _)| (Arc::clone(outcome), *span, positions));
@@ -108,7 +107,7 @@ impl Task {
         let mut count = 0;
         self.run(snapshot, metrics, |matches| match matches {
             Matches::Mask(mask) => count += mask.count(),
-            Matches::Records(rows, _) => count += rows.len(),
+            Matches::Records(refined) => count += refined.records.len(),
         });
         count
     }
@@ -128,26 +127,15 @@ impl Task {
 
         let _timer = metrics.refine_time.timer();
         // Neighbouring tiles are refined together, so that their cache misses overlap.
-        let (mut records, mut positions) = (Vec::new(), Vec::new());
+        let mut records = Records::default();
         for tile in tiles.clone().map(|tile| Some(outcome.tile(*span, tile))).chain([None]) {
-            if let Some(Tile::Listed(listed)) = tile {
-                records.extend_from_slice(&outcome.records()[listed.clone()]);
-                positions.extend(listed.start as u32..listed.end as u32);
+            if let Some(Tile::Listed(positions)) = tile {
+                records.extend(outcome.records(), positions);
                 continue;
             }
-            if !records.is_empty() {
-                let (passes, undecided) = cpu::refine(steps, outcome.ties(*span), segment, &records);
-                metrics.refined_rows.add(undecided);
-                if undecided > 0 {
-                    let mut kept = 0;
-                    for (index, passes) in passes.into_iter().enumerate() {
-                        (records[kept], positions[kept]) = (Record(records[index]).row(), positions[index]);
-                        kept += usize::from(passes);
-                    }
-                    records.truncate(kept);
-                    positions.truncate(kept);
-                }
-                found(Matches::Records(std::mem::take(&mut records), std::mem::take(&mut positions)));
+            if !records.records.is_empty() {
+                metrics.refined_rows.add(records.refine(steps, outcome.ties(*span), segment));
+                found(Matches::Records(std::mem::take(&mut records)));
             }
             if let Some(Tile::Dense { mut listed, undecided }) = tile {
                 if let Some(mut undecided) = undecided {

@@ -1,1 +1,184 @@
-//! x
+//! Finding devices, sharing work among them, their budget, and the cache of built programs.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use datafusion::prelude::SessionContext;
+use datafusion_bwd::Settings;
+
+use crate::support::*;
+
+const COUNT: &str = "SELECT count(*) FROM t WHERE a BETWEEN 1000001 AND 9000001";
+const USED: &str = "SELECT max(used_bytes) FROM bwd_devices()";
+const TWO_DEVICES: [(&str, &str); 2] = [("POCL_DEVICES", "pthread pthread"), ("BWD_TEST_DEVICES", "portable")];
+
+/// A session with `t` decomposed, and the answer to [`COUNT`].
+async fn decomposed(settings: Settings, rows: usize) -> (SessionContext, String) {
+    let context = session(settings);
+    let expected = text(&context, &format!("{}; {COUNT}", create_spread("t", rows))).await;
+    text(&context, "SELECT * FROM bwd_decompose('t')").await;
+    (context, expected)
+}
+
+async fn runs_without_devices(cause: &str) {
+    let (context, expected) = decomposed(Settings::default().with_devices("all").with_min_device_rows(0), 1000).await;
+    assert_eq!(
+        (text(&context, COUNT).await, number(&context, "SELECT count(*) FROM bwd_devices()").await),
+        (expected, 0)
+    );
+    assert!(datafusion_bwd::missing_gpu_advice().await.unwrap().contains(cause));
+    text(&context, "SET bwd.require_device = true").await;
+    assert_fails(&context, COUNT, cause).await;
+}
+
+#[tokio::test]
+async fn without_an_opencl_library() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("libOpenCL.so.1"), "").unwrap();
+    if !delegated(&[("LD_LIBRARY_PATH", folder.path().to_str().unwrap())]) {
+        runs_without_devices("the OpenCL loader is not installed").await;
+    }
+}
+
+#[tokio::test]
+async fn without_a_platform() {
+    let folder = tempfile::tempdir().unwrap();
+    if !delegated(&[("OCL_ICD_VENDORS", folder.path().to_str().unwrap()), ("OCL_ICD_FILENAMES", "")]) {
+        runs_without_devices("no GPU was found").await;
+    }
+}
+
+#[tokio::test]
+async fn a_process_that_decomposes_nothing_loads_no_driver() {
+    if !delegated(&[]) {
+        text(&session(on_device()), &format!("{}; {COUNT}; SELECT * FROM bwd_columns()", create_spread("t", 1000)))
+            .await;
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libOpenCL"));
+    }
+}
+
+#[test]
+fn sixteen_sessions_start_at_once() {
+    if delegated(&[]) {
+        return;
+    }
+    let start = std::sync::Barrier::new(16);
+    let client = || {
+        start.wait();
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+            let (context, expected) = decomposed(on_device(), 5000).await;
+            let run = run(&context, COUNT).await;
+            assert_eq!((run.text(), run.metric("device_rows")), (expected, 5000));
+        })
+    };
+    std::thread::scope(|scope| (0..16).for_each(|_| drop(scope.spawn(client))));
+}
+
+#[tokio::test]
+async fn the_program_cache_survives_races_and_damage() {
+    if is_child() {
+        let (context, _) = decomposed(on_device(), 1000).await;
+        return assert_eq!(text(&context, "SELECT sum(id) FROM t WHERE id > 989").await, "9945");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let start = |cache: &Path| {
+        child().env("BWD_CACHE_DIR", cache).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    // Fills the driver's own cache, so that eight processes do not all compile. No folder can be made here.
+    assert_passes(start(Path::new("/dev/null/cache")).wait_with_output());
+    for process in (0..8).map(|_| start(folder.path())).collect::<Vec<_>>() {
+        assert_passes(process.wait_with_output());
+    }
+    let entries = || std::fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>();
+    assert!(entries().len() >= 3 && entries().iter().all(|entry| entry.extension().unwrap() == "program"));
+    entries().iter().for_each(|entry| std::fs::write(entry, &std::fs::read(entry).unwrap()[..100]).unwrap());
+    assert_passes(start(folder.path()).wait_with_output());
+    assert!(entries().iter().any(|entry| entry.metadata().unwrap().len() > 100));
+}
+
+#[tokio::test]
+async fn a_new_literal_builds_nothing_and_no_query_waits_for_a_build() {
+    let folder = tempfile::tempdir().unwrap();
+    if delegated(&[("BWD_CACHE_DIR", folder.path().to_str().unwrap())]) {
+        return;
+    }
+    let (context, _) = decomposed(preferring_device(), 1000).await;
+    let entries = async || {
+        // This waits for builds.
+        text(&context, USED).await;
+        std::fs::read_dir(std::env::var("BWD_CACHE_DIR").unwrap()).unwrap().count()
+    };
+    let query = |literal: i64| format!("SELECT sum(id * (id + {literal})) FROM t WHERE id < {literal}");
+    let (before, first) = (entries().await, run(&context, &query(3)).await);
+    assert!(
+        first.text() == "14" && first.explain().contains("still being built") && first.metric("device_rows") == 1000
+    );
+    assert_eq!(entries().await, before + 1);
+    let second = run(&context, &query(4)).await;
+    assert!(second.text() == "38" && !second.explain().contains("detours"));
+    assert_eq!(entries().await, before + 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_budget_holds() {
+    if delegated(&[]) {
+        return;
+    }
+    let (context, expected) = decomposed(on_device(), 1_000_000).await;
+    let bits = async |column: &str| {
+        number(
+            &context,
+            &format!("SELECT device_bits FROM bwd_columns() WHERE table_name = 't' AND column_name = '{column}'"),
+        )
+        .await
+    };
+    assert_eq!(bits("b").await, 24);
+
+    // A lower cap costs trailing bits, first those of the columns that no query uses.
+    text(&context, "SET bwd.device_memory = '3M'").await;
+    assert_eq!(text(&context, COUNT).await, expected);
+    assert!(number(&context, USED).await <= 3 << 20 && bits("a").await >= 12 && bits("b").await < 12);
+    text(&context, "SELECT count(*) FROM t WHERE b < 4242").await;
+    assert!(bits("b").await >= 9);
+
+    // Little scratch memory means more launches, not another answer.
+    let many = run(&context, "SELECT id FROM t WHERE a < 400001 OR b < 77").await;
+    assert_eq!((many.metric("device_rows"), many.metric("fallbacks")), (1_000_000, 0));
+    text(&context, &create_spread("u", 1_000_000)).await;
+    assert_eq!(
+        cells(&many.batches).len() as u64,
+        number(&context, "SELECT count(*) FROM u WHERE a < 400001 OR b < 77").await
+    );
+
+    assert_fails(&context, "SELECT * FROM bwd_decompose('u', '*=20')", "bwd.device_memory allows 3.0 MB").await;
+    assert_eq!(number(&context, "SELECT count(*) FROM bwd_columns() WHERE table_name = 'u'").await, 0);
+    assert_eq!(number(&context, "SELECT max(device_bits) FROM bwd_decompose('u', 'a=12, *=0')").await, 12);
+    assert!(number(&context, USED).await <= 3 << 20 && bits("a").await < 12);
+    assert_eq!(text(&context, COUNT).await, expected);
+
+    text(&context, "SET bwd.device_memory = '0'; SET bwd.require_device = false").await;
+    assert_eq!((text(&context, COUNT).await, number(&context, USED).await), (expected, 0));
+    text(&context, "SET bwd.device_memory = 'auto'").await;
+    assert_eq!(bits("b").await, 24);
+    drop(many);
+    assert_eq!(number(&context, &format!("DROP TABLE t; DROP TABLE u; {USED}")).await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_devices_share_a_query_and_then_a_table() {
+    if delegated(&TWO_DEVICES) {
+        return;
+    }
+    let (context, expected) = decomposed(on_device(), 2 << 22).await;
+    let device_bytes = "SELECT CAST(sum(device_bytes) * 10 / sum(host_bytes) AS INT) FROM bwd_columns()";
+    assert_eq!(number(&context, "SELECT count(*) FROM bwd_devices() WHERE in_use AND used_bytes > 0").await, 2);
+    assert_eq!(number(&context, device_bytes).await, 20);
+    for cap in ["auto", "50M"] {
+        text(&context, &format!("SET bwd.device_memory = '{cap}'")).await;
+        let run = run(&context, COUNT).await;
+        assert_eq!((run.text(), run.metric("device_rows"), run.metric("refined_rows")), (expected.clone(), 2 << 22, 0));
+        assert!(run.explain().contains(" + "), "{}", run.explain());
+    }
+    // Neither could hold all of it, so each has half the segments, whole.
+    assert_eq!(number(&context, device_bytes).await, 10);
+}

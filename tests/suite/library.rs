@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use datafusion::arrow::array::*;
 use datafusion::arrow::compute::concat_batches;
-use datafusion::arrow::datatypes::{DataType, Int32Type, Int8Type};
+use datafusion::arrow::datatypes::{DataType, Int8Type, Int32Type};
 use datafusion::catalog::Session;
 use datafusion::common::Result;
 use datafusion::config::ConfigOptions;
@@ -40,7 +40,10 @@ async fn in_session(batches: &[RecordBatch], split: &str) -> SessionContext {
 async fn every_type_comes_back_unchanged() {
     for seed in 0..150 {
         let table = Table::random(&mut StdRng::seed_from_u64(seed), 5000);
-        let decomposed = BwdTable::from_batches(Arc::clone(&table.schema), table.loads.concat(), &Split::default(), on_cpu()).await.unwrap();
+        let decomposed =
+            BwdTable::from_batches(Arc::clone(&table.schema), table.loads.concat(), &Split::default(), on_cpu())
+                .await
+                .unwrap();
         let back = decomposed.to_batches().await.unwrap();
         assert!(back.iter().all(|batch| batch.schema() == table.schema));
         assert_eq!(cells(&back), cells(&table.loads.concat()), "seed {seed}");
@@ -59,8 +62,15 @@ async fn every_width_at_every_split() {
             table.set_split(&format!("v={bits}").parse().unwrap()).await.unwrap();
             assert_eq!(cells(&[table.describe("t").unwrap()])[0][5..7], [width.to_string(), bits.to_string()]);
             let (low, high) = (*values.choose(&mut rng).unwrap(), *values.choose(&mut rng).unwrap());
-            let expected: Vec<_> = values.iter().filter(|&&v| low.min(high) <= v && v < low.max(high)).map(|v| vec![v.to_string()]).collect();
-            let found = table.select(&["v"], col("v").gt_eq(lit(low.min(high))).and(col("v").lt(lit(low.max(high))))).await.unwrap();
+            let expected: Vec<_> = values
+                .iter()
+                .filter(|&&v| low.min(high) <= v && v < low.max(high))
+                .map(|v| vec![v.to_string()])
+                .collect();
+            let found = table
+                .select(&["v"], col("v").gt_eq(lit(low.min(high))).and(col("v").lt(lit(low.max(high)))))
+                .await
+                .unwrap();
             assert_eq!(cells(&found), expected, "{bits} of {width} bits");
         }
     }
@@ -69,10 +79,15 @@ async fn every_width_at_every_split() {
 #[tokio::test(flavor = "multi_thread")]
 async fn several_segments_keep_their_order_and_their_packed_size() {
     let rows = 2 * (1 << 22) + 33;
-    let values = Int32Array::from_iter_values((0..rows).map(|row: i32| if row % (1 << 22) == (1 << 22) - 1 || row == rows - 1 { 1 << 20 } else { row.wrapping_mul(7919) & 0xFFFFF }));
+    let values = Int32Array::from_iter_values((0..rows).map(|row: i32| {
+        if row % (1 << 22) == (1 << 22) - 1 || row == rows - 1 { 1 << 20 } else { row.wrapping_mul(7919) & 0xFFFFF }
+    }));
     let source = batch(vec![("id", Arc::new(Int32Array::from_iter_values(0..rows))), ("v", Arc::new(values))]);
     let table = decompose(std::slice::from_ref(&source), "v=9", on_device()).await;
-    assert_eq!(cells(&table.select(&["id"], col("v").eq(lit(1 << 20))).await.unwrap()), [["4194303"], ["8388607"], ["8388640"]]);
+    assert_eq!(
+        cells(&table.select(&["id"], col("v").eq(lit(1 << 20))).await.unwrap()),
+        [["4194303"], ["8388607"], ["8388640"]]
+    );
     assert_eq!(concat_batches(&source.schema(), &table.to_batches().await.unwrap()).unwrap(), source);
     let host_bytes: f64 = cells(&[table.describe("t").unwrap()])[1][8].parse().unwrap();
     assert!(host_bytes < f64::from(rows) * 21.0 / 8.0 * 1.05);
@@ -92,9 +107,13 @@ async fn any_number_of_undecided_rows_is_refined() {
 #[tokio::test(flavor = "multi_thread")]
 async fn skewed_columns_leave_few_rows_undecided() {
     let (mut rng, rows) = (StdRng::seed_from_u64(2), 600_000);
-    let sentinel = Float64Array::from_iter_values((0..rows).map(|row| if row == 7 { 0.0 } else { 1013.0 + rng.random::<f64>() }));
+    let sentinel =
+        Float64Array::from_iter_values((0..rows).map(|row| if row == 7 { 0.0 } else { 1013.0 + rng.random::<f64>() }));
     let zipf = Int64Array::from_iter_values((0..rows).map(|_| (rng.random::<f64>() * 25.0).exp() as i64));
-    let expected = [sentinel.values().iter().filter(|v| (1013.4..=1013.5).contains(*v)).count(), zipf.values().iter().filter(|v| (2..=3000).contains(*v)).count()];
+    let expected = [
+        sentinel.values().iter().filter(|v| (1013.4..=1013.5).contains(*v)).count(),
+        zipf.values().iter().filter(|v| (2..=3000).contains(*v)).count(),
+    ];
     let context = in_session(&[batch(vec![("band", Arc::new(sentinel)), ("zipf", Arc::new(zipf))])], "*=12").await;
     for (filter, expected) in ["band BETWEEN 1013.4 AND 1013.5", "zipf BETWEEN 2 AND 3000"].into_iter().zip(expected) {
         let run = run(&context, &format!("SELECT count(*) FROM t WHERE {filter}")).await;
@@ -108,7 +127,10 @@ async fn dictionaries_may_differ_between_batches() {
     let dictionary = |keys: Vec<Option<i8>>, values: Vec<Option<&str>>| {
         batch(vec![("d", Arc::new(DictionaryArray::<Int8Type>::new(keys.into(), Arc::new(StringArray::from(values)))))])
     };
-    let first = dictionary(vec![Some(0), Some(1), None, Some(3), Some(2)], vec![Some("7"), None, Some("b"), Some("7"), Some("unused")]);
+    let first = dictionary(
+        vec![Some(0), Some(1), None, Some(3), Some(2)],
+        vec![Some("7"), None, Some("b"), Some("7"), Some("unused")],
+    );
     let second = dictionary(vec![Some(1), Some(0), None], vec![Some("b"), Some("12")]);
     let context = in_session(&[first, second], "").await;
     assert_eq!(text(&context, "SELECT d, count(*) FROM t GROUP BY d ORDER BY d").await, "12 1; 7 2; b 2; NULL 3");
@@ -126,8 +148,15 @@ async fn what_does_not_decompose_rides_along() {
     ]);
     let table = decompose(&[source.slice(0, 1000), source.slice(1000, 69_000)], "", on_cpu()).await;
     let reasons: Vec<_> = cells(&[table.describe("t").unwrap()]).into_iter().map(|mut row| row.remove(9)).collect();
-    assert_eq!(reasons[1..], ["too many distinct strings", "its values span more than 64 bits", "its type does not decompose"].map(|why| format!("{why}; kept as Arrow")));
-    let found = table.select(&["list", "text"], col("id").between(lit(998), lit(1001)).and(col("text").not_eq(lit("row 999")))).await.unwrap();
+    assert_eq!(
+        reasons[1..],
+        ["too many distinct strings", "its values span more than 64 bits", "its type does not decompose"]
+            .map(|why| format!("{why}; kept as Arrow"))
+    );
+    let found = table
+        .select(&["list", "text"], col("id").between(lit(998), lit(1001)).and(col("text").not_eq(lit("row 999"))))
+        .await
+        .unwrap();
     assert_eq!(cells(&found), [["[998]", "row 998"], ["[1000]", "row 1000"], ["[1001]", "row 1001"]]);
     assert_eq!(concat_batches(&source.schema(), &table.to_batches().await.unwrap()).unwrap(), source);
 }
@@ -136,7 +165,8 @@ async fn what_does_not_decompose_rides_along() {
 async fn a_batch_of_another_schema_is_refused() {
     let ints = batch(vec![("v", Arc::new(Int32Array::from(vec![1])))]);
     let strings = batch(vec![("v", new_null_array(&DataType::Utf8, 1))]);
-    let error = BwdTable::from_batches(ints.schema(), [ints.clone(), strings], &Split::default(), on_cpu()).await.unwrap_err();
+    let error =
+        BwdTable::from_batches(ints.schema(), [ints.clone(), strings], &Split::default(), on_cpu()).await.unwrap_err();
     assert!(error.to_string().contains("a batch has the columns"), "{error}");
 }
 
@@ -171,7 +201,9 @@ impl PhysicalOptimizerRule for Witness {
 async fn enabling_keeps_what_the_session_has() {
     let (planner, rule) = (Arc::new(Witness::default()), Arc::new(Witness::default()));
     let state = SessionStateBuilder::new_with_default_features().with_config(SessionConfig::new().with_batch_size(7));
-    let context = SessionContext::new_with_state(state.with_query_planner(planner.clone()).with_physical_optimizer_rule(rule.clone()).build());
+    let context = SessionContext::new_with_state(
+        state.with_query_planner(planner.clone()).with_physical_optimizer_rule(rule.clone()).build(),
+    );
     text(&context, "CREATE TABLE t AS SELECT value AS v FROM range(100)").await;
     let (id, frame) = (context.session_id(), context.table("t").await.unwrap());
     datafusion_bwd::enable(&context);
@@ -181,7 +213,10 @@ async fn enabling_keeps_what_the_session_has() {
     let before = [&planner, &rule].map(|witness| witness.0.load(Ordering::Relaxed));
     let run = run(&context, "SELECT v FROM t WHERE v > 79").await;
     assert_eq!([&planner, &rule].map(|witness| witness.0.load(Ordering::Relaxed)), before.map(|calls| calls + 1));
-    assert_eq!((run.batches.iter().map(RecordBatch::num_rows).collect::<Vec<_>>(), run.has("BwdScanExec")), (vec![7, 7, 7], true));
+    assert_eq!(
+        (run.batches.iter().map(RecordBatch::num_rows).collect::<Vec<_>>(), run.has("BwdScanExec")),
+        (vec![7, 7, 7], true)
+    );
     assert_eq!(context.state().session_id(), id);
     assert_eq!(context.execute_logical_plan(frame.into_unoptimized_plan()).await.unwrap().count().await.unwrap(), 101);
 }

@@ -28,7 +28,8 @@ fn ten_thousand_terms() {
         // The library takes the predicate as it is, without the SQL optimizer's passes.
         let table = context.table_provider("t").await.unwrap();
         let terms = (0..5000i64).map(|term| col("id").eq(lit(2 * term)).and(col("a").gt_eq(lit(term as i32 % 2))));
-        let plan = table.scan(&context.state(), Some(&vec![0]), &[terms.reduce(Expr::or).unwrap()], None).await.unwrap();
+        let plan =
+            table.scan(&context.state(), Some(&vec![0]), &[terms.reduce(Expr::or).unwrap()], None).await.unwrap();
         let batches = datafusion::physical_plan::collect(plan.clone(), context.task_ctx()).await.unwrap();
         let run = Run { batches, plan };
         assert_eq!((cells(&run.batches).len(), run.metric("device_rows")), (5000, 20_000));
@@ -46,7 +47,9 @@ fn deep_nesting_runs_on_a_device_up_to_a_limit_and_on_stock_beyond() {
                 _ => inner.and(col("b").gt(lit(300_007 - level * 1000))),
             };
             let filter = (0..depth).fold(col("id").gt(lit(9000i64)), nest);
-            let rows = async |context: &SessionContext| Run::of(context.table("t").await.unwrap().filter(filter.clone()).unwrap()).await.unwrap();
+            let rows = async |context: &SessionContext| {
+                Run::of(context.table("t").await.unwrap().filter(filter.clone()).unwrap()).await.unwrap()
+            };
             let ours = rows(&context).await;
             assert_eq!(cells(&ours.batches).len(), cells(&rows(&reference).await.batches).len());
             assert_eq!(ours.explain().contains("nested too deeply"), !translated, "{}", ours.explain());
@@ -59,18 +62,44 @@ async fn explain_says_what_runs_where() {
     let context = spread(preferring_device()).await;
     let device = text(&context, "SELECT name FROM bwd_devices() WHERE in_use ORDER BY kind DESC LIMIT 1").await;
     let plan = text(&context, "EXPLAIN ANALYZE SELECT b FROM t WHERE a < 100001 AND a % 7 = b % 7").await;
-    for part in ["BwdScanExec", &device, "filter=[a < 100001]", "left_to_stock=[", "no comparison of a column", "device_rows=20", "refined_rows=", "bytes_copied=", "device_time=", "copy_time=", "refine_time=", "output_time="] {
+    for part in [
+        "BwdScanExec",
+        &device,
+        "filter=[a < 100001]",
+        "left_to_stock=[",
+        "no comparison of a column",
+        "device_rows=20",
+        "refined_rows=",
+        "bytes_copied=",
+        "device_time=",
+        "copy_time=",
+        "refine_time=",
+        "output_time=",
+    ] {
         assert!(plan.contains(part), "{part} is not in {plan}");
     }
     assert!(text(&context, "EXPLAIN SELECT median(a) FROM t").await.contains("median is not computed on codes"));
-    assert!(text(&context, "SET bwd.min_device_rows = 20001; EXPLAIN SELECT b FROM t WHERE a < 9").await.contains("CPU (the scan has fewer rows than bwd.min_device_rows"));
+    assert!(
+        text(&context, "SET bwd.min_device_rows = 20001; EXPLAIN SELECT b FROM t WHERE a < 9")
+            .await
+            .contains("CPU (the scan has fewer rows than bwd.min_device_rows")
+    );
 }
 
 #[tokio::test]
 async fn require_device_says_why_not() {
     let (context, query) = (spread(on_device()).await, "SELECT count(*) FROM t WHERE a < 100001");
-    assert_fails(&context, "SELECT id FROM t WHERE a % 7 = b % 7", "is left to stock, as it is no comparison of a column").await;
-    for (setting, why) in [("min_device_rows = 20001", "bwd.min_device_rows"), ("devices = 'no such'", "no device's name contains 'no such'"), ("devices = 'none'", "bwd.devices is 'none'")] {
+    assert_fails(
+        &context,
+        "SELECT id FROM t WHERE a % 7 = b % 7",
+        "is left to stock, as it is no comparison of a column",
+    )
+    .await;
+    for (setting, why) in [
+        ("min_device_rows = 20001", "bwd.min_device_rows"),
+        ("devices = 'no such'", "no device's name contains 'no such'"),
+        ("devices = 'none'", "bwd.devices is 'none'"),
+    ] {
         text(&context, &format!("SET bwd.{setting}")).await;
         assert_fails(&context, query, why).await;
     }
@@ -80,13 +109,30 @@ async fn require_device_says_why_not() {
 #[tokio::test]
 async fn tables_are_charged_to_the_memory_pool() {
     let runtime = RuntimeEnvBuilder::new().with_memory_limit(2 << 20, 1.0).build_arc().unwrap();
-    let context = SessionContext::new_with_config_rt(SessionConfig::new().with_option_extension(on_cpu()).with_target_partitions(1), runtime.clone());
+    let context = SessionContext::new_with_config_rt(
+        SessionConfig::new().with_option_extension(on_cpu()).with_target_partitions(1),
+        runtime.clone(),
+    );
     datafusion_bwd::enable(&context);
-    text(&context, &format!("{}; {}; SELECT * FROM bwd_decompose('small')", create_spread("small", 100_000), create_spread("large", 400_000))).await;
-    assert_eq!(runtime.memory_pool.reserved() as u64, number(&context, "SELECT sum(host_bytes) FROM bwd_columns()").await);
+    text(
+        &context,
+        &format!(
+            "{}; {}; SELECT * FROM bwd_decompose('small')",
+            create_spread("small", 100_000),
+            create_spread("large", 400_000)
+        ),
+    )
+    .await;
+    assert_eq!(
+        runtime.memory_pool.reserved() as u64,
+        number(&context, "SELECT sum(host_bytes) FROM bwd_columns()").await
+    );
     assert_fails(&context, "SELECT * FROM bwd_decompose('large')", "Resources exhausted").await;
     assert_fails(&context, "INSERT INTO small SELECT * FROM large", "Resources exhausted").await;
-    assert_eq!(text(&context, "SELECT (SELECT count(*) FROM large WHERE id >= 0) AS l, (SELECT count(*) FROM small)").await, "400000 100000");
+    assert_eq!(
+        text(&context, "SELECT (SELECT count(*) FROM large WHERE id >= 0) AS l, (SELECT count(*) FROM small)").await,
+        "400000 100000"
+    );
     text(&context, "DROP TABLE small").await;
     assert_eq!(runtime.memory_pool.reserved(), 0);
 }

@@ -6,7 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use datafusion::prelude::SessionContext;
 use datafusion_bwd::Settings;
-use datafusion_sqllogictest::{DFColumnType, DFOutput, DFSqlLogicTestError, convert_batches, convert_schema_to_types, df_value_validator, value_normalizer};
+use datafusion_sqllogictest::{
+    DFColumnType, DFOutput, DFSqlLogicTestError, convert_batches, convert_schema_to_types, df_value_validator,
+    value_normalizer,
+};
 use sqllogictest::{AsyncDB, DBOutput, Runner, strict_column_validator};
 
 use crate::support::{Run, on_cpu, on_device, session};
@@ -14,10 +17,16 @@ use crate::support::{Run, on_cpu, on_device, session};
 pub fn output(run: &Run, is_spark: bool) -> Result<DFOutput, DFSqlLogicTestError> {
     let types = convert_schema_to_types(run.plan.schema().fields());
     let rows = convert_batches(&run.plan.schema(), run.batches.clone(), is_spark)?;
-    Ok(if rows.is_empty() && types.is_empty() { DBOutput::StatementComplete(0) } else { DBOutput::Rows { types, rows } })
+    Ok(if rows.is_empty() && types.is_empty() {
+        DBOutput::StatementComplete(0)
+    } else {
+        DBOutput::Rows { types, rows }
+    })
 }
 
-pub fn runner<D: AsyncDB<ColumnType = DFColumnType> + Clone + Send>(engine: D) -> Runner<D, impl sqllogictest::MakeConnection<Conn = D>> {
+pub fn runner<D: AsyncDB<ColumnType = DFColumnType> + Clone + Send>(
+    engine: D,
+) -> Runner<D, impl sqllogictest::MakeConnection<Conn = D>> {
     let mut runner = Runner::new(move || std::future::ready(Ok(engine.clone())));
     runner.with_column_validator(strict_column_validator);
     runner.with_normalizer(value_normalizer);
@@ -53,7 +62,10 @@ async fn run_files(settings: Settings, bits: &str) -> Vec<usize> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("sql_tests");
     let mut device_rows = Vec::new();
     for file in std::fs::read_dir(if folder.exists() { folder } else { "sql_tests".into() }).unwrap() {
-        let (path, engine) = (file.unwrap().path(), Engine { context: session(settings.clone()), split: format!("*={bits}"), device_rows: Arc::default() });
+        let (path, engine) = (
+            file.unwrap().path(),
+            Engine { context: session(settings.clone()), split: format!("*={bits}"), device_rows: Arc::default() },
+        );
         let mut runner = runner(engine.clone());
         runner.add_label(if format!("{settings:?}").contains("none") { "cpu" } else { "device" });
         runner.run_file_async(&path).await.unwrap_or_else(|error| panic!("at {bits} bits: {}", error.display(false)));

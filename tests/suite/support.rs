@@ -45,7 +45,8 @@ pub fn session(settings: Settings) -> SessionContext {
 pub fn cells(batches: &[RecordBatch]) -> Vec<Vec<String>> {
     let options = FormatOptions::new().with_null("NULL").with_display_error(true);
     let rows = batches.iter().flat_map(|batch| {
-        let columns: Vec<_> = batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options).unwrap()).collect();
+        let columns: Vec<_> =
+            batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options).unwrap()).collect();
         (0..batch.num_rows()).map(move |row| columns.iter().map(|column| column.value(row).to_string()).collect())
     });
     rows.collect()

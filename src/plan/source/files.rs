@@ -54,23 +54,11 @@ fn forget_listing(listing: &ListingTable, session: &dyn Session) {
     }
 }
 
-impl Files {
-    /// Also returns the table's rows, if known.
-    pub async fn open(listing: &ListingTable, session: &dyn Session) -> Result<(Self, Option<usize>)> {
+/// The files as they are now, by path.
+async fn list(listing: &ListingTable, session: &dyn Session) -> Result<Vec<PartitionedFile>> {
+        let (options, mut files) = (listing.options(), Vec::new());
         forget_listing(listing, session);
-        let (reader, rows) = FileReader::new(listing, session).await?;
-        Ok((
-            Self { listing: listing.clone(), reader, loaded: Mutex::default(), listing_turn: Default::default() },
-            rows,
-        ))
-    }
-
-    /// The files as they are now, by path.
-    async fn list(&self, session: &dyn Session) -> Result<Vec<PartitionedFile>> {
-        let (options, mut files) = (self.listing.options(), Vec::new());
-        let _turn = self.listing_turn.lock().await;
-        forget_listing(&self.listing, session);
-        for location in self.listing.table_paths() {
+        for location in listing.table_paths() {
             let store = session.runtime_env().object_store(location)?;
             let listed = pruned_partition_list(
                 session,
@@ -86,6 +74,22 @@ impl Files {
         files.sort_by(|a, b| a.path().cmp(b.path()));
         files.dedup_by(|a, b| a.path() == b.path());
         Ok(files)
+    }
+
+impl Files {
+    /// Also returns the table's rows, if known.
+    pub async fn open(listing: &ListingTable, session: &dyn Session) -> Result<(Self, Option<usize>)> {
+        let first_file = list(listing, session).await?.into_iter().next();
+        let (reader, rows) = FileReader::new(listing, first_file, session).await?;
+        Ok((
+            Self { listing: listing.clone(), reader, loaded: Mutex::default(), listing_turn: Default::default() },
+            rows,
+        ))
+    }
+
+    async fn list(&self, session: &dyn Session) -> Result<Vec<PartitionedFile>> {
+        let _turn = self.listing_turn.lock().await;
+        list(&self.listing, session).await
     }
 
     pub async fn have_changed(&self, session: &dyn Session) -> Result<bool> {

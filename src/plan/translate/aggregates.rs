@@ -331,7 +331,10 @@ impl Grouped {
                 Output::Plain(measure) => measure.values(snapshot, &totals[0], groups, stock.field().data_type())?,
                 Output::Average(measure) => {
                     // Stock divides, so that scale, rounding and overflow are its own.
-                    let counts = groups.iter().map(|&group| Some(totals[0].get(group, measure.count) as u64).filter(|&count| count > 0)).collect::<UInt64Array>();
+                    let counts = groups
+                        .iter()
+                        .map(|&group| Some(totals[0].get(group, measure.count) as u64).filter(|&count| count > 0))
+                        .collect::<UInt64Array>();
                     let sums = measure.values(snapshot, &totals[0], groups, stock.state_fields()?[1].data_type())?;
                     let mut averages = stock.create_groups_accumulator()?;
                     averages.merge_batch(

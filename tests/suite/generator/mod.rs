@@ -33,9 +33,26 @@ struct Sessions {
 
 impl Sessions {
     async fn new(table: &Table) -> Self {
-        let this = Self { stock: stock(), cpu: session(on_cpu()), device: session(on_device()), lenient: session(preferring_device()) };
-        this.stock.register_table("t", Arc::new(MemTable::try_new(Arc::clone(&table.schema), vec![table.loads.concat()]).unwrap())).unwrap();
-        let decomposed = BwdTable::from_batches(Arc::clone(&table.schema), table.loads[0].clone(), &table.split.parse().unwrap(), on_device()).await.unwrap();
+        let this = Self {
+            stock: stock(),
+            cpu: session(on_cpu()),
+            device: session(on_device()),
+            lenient: session(preferring_device()),
+        };
+        this.stock
+            .register_table(
+                "t",
+                Arc::new(MemTable::try_new(Arc::clone(&table.schema), vec![table.loads.concat()]).unwrap()),
+            )
+            .unwrap();
+        let decomposed = BwdTable::from_batches(
+            Arc::clone(&table.schema),
+            table.loads[0].clone(),
+            &table.split.parse().unwrap(),
+            on_device(),
+        )
+        .await
+        .unwrap();
         for context in [&this.cpu, &this.device, &this.lenient] {
             context.register_table("t", Arc::new(decomposed.clone())).unwrap();
         }
@@ -75,7 +92,8 @@ fn close(a: &str, b: &str) -> bool {
 
 fn assert_same(run: &Run, expected: &Run, ordered: bool, case: &str) {
     let schema = run.plan.schema();
-    let types = |run: &Run| run.plan.schema().fields().iter().map(|field| field.data_type().clone()).collect::<Vec<_>>();
+    let types =
+        |run: &Run| run.plan.schema().fields().iter().map(|field| field.data_type().clone()).collect::<Vec<_>>();
     assert_eq!(types(run), types(expected), "{case}");
     assert_eq!(run.metric("fallbacks"), 0, "{case}\n{}", run.explain());
     let [ours, theirs] = [run, expected].map(|run| {
@@ -86,10 +104,22 @@ fn assert_same(run: &Run, expected: &Run, ordered: bool, case: &str) {
         rows
     });
     // Only aggregates of floats may differ, in their last digits.
-    let loose: Vec<_> = schema.fields().iter().map(|field| field.data_type().is_floating() && field.name().starts_with("aggregate")).collect();
-    let same = |a: &Vec<String>, b: &Vec<String>| a.iter().zip(b).zip(&loose).all(|((a, b), &loose)| a == b || (loose && close(a, b)));
+    let loose: Vec<_> = schema
+        .fields()
+        .iter()
+        .map(|field| field.data_type().is_floating() && field.name().starts_with("aggregate"))
+        .collect();
+    let same = |a: &Vec<String>, b: &Vec<String>| {
+        a.iter().zip(b).zip(&loose).all(|((a, b), &loose)| a == b || (loose && close(a, b)))
+    };
     let difference = ours.iter().zip(&theirs).find(|(a, b)| !same(a, b));
-    assert!(ours.len() == theirs.len() && difference.is_none(), "{case}: {} rows against {}, {difference:?}\n{}\n{schema}", ours.len(), theirs.len(), run.explain());
+    assert!(
+        ours.len() == theirs.len() && difference.is_none(),
+        "{case}: {} rows against {}, {difference:?}\n{}\n{schema}",
+        ours.len(),
+        theirs.len(),
+        run.explain()
+    );
 }
 
 /// What the cases of a test came to.
@@ -114,7 +144,11 @@ impl Tally {
 }
 
 /// Runs `cases` on each of `tables` random tables, on all cores.
-async fn for_tables<F: Future<Output = Tally> + Send + 'static>(tables: u64, max_rows: usize, cases: fn(u64, Table, Sessions, StdRng) -> F) -> Tally {
+async fn for_tables<F: Future<Output = Tally> + Send + 'static>(
+    tables: u64,
+    max_rows: usize,
+    cases: fn(u64, Table, Sessions, StdRng) -> F,
+) -> Tally {
     let first = knob("BWD_TEST_SEED", 0);
     let tasks = (first..first + tables * knob("BWD_TEST_SCALE", 1)).map(|seed| {
         tokio::spawn(async move {
@@ -124,7 +158,8 @@ async fn for_tables<F: Future<Output = Tally> + Send + 'static>(tables: u64, max
             cases(seed, table, sessions, rng).await
         })
     });
-    let tallies: Vec<_> = stream::iter(tasks).buffer_unordered(std::thread::available_parallelism().unwrap().get()).collect().await;
+    let tallies: Vec<_> =
+        stream::iter(tasks).buffer_unordered(std::thread::available_parallelism().unwrap().get()).collect().await;
     let total = tallies.into_iter().map(Result::unwrap).fold(Tally::default(), |a, b| Tally {
         compared: a.compared + b.compared,
         on_device: a.on_device + b.on_device,
@@ -163,9 +198,16 @@ async fn aggregates() {
             let mut queries = Queries { table: &table, rng: &mut rng };
             let filter = if number % 4 == 0 { lit(true) } else { queries.predicate(number % 2) };
             let keys: Vec<_> = (0..number % 3).map(|index| queries.key().alias(format!("key{index}"))).collect();
-            let aggregates: Vec<_> = (0..(number + 1) % 4).map(|index| queries.aggregate(false).alias(format!("aggregate{index}"))).collect();
-            let case = format!("seed {seed}, split {}, {filter}, {keys:?}, {}", table.split, aggregates.iter().map(Expr::to_string).collect::<Vec<_>>().join(", "));
-            let query: Query = Box::new(move |rows| rows.filter(filter.clone())?.aggregate(keys.clone(), aggregates.clone()));
+            let aggregates: Vec<_> = (0..(number + 1) % 4)
+                .map(|index| queries.aggregate(false).alias(format!("aggregate{index}")))
+                .collect();
+            let case = format!(
+                "seed {seed}, split {}, {filter}, {keys:?}, {}",
+                table.split,
+                aggregates.iter().map(Expr::to_string).collect::<Vec<_>>().join(", ")
+            );
+            let query: Query =
+                Box::new(move |rows| rows.filter(filter.clone())?.aggregate(keys.clone(), aggregates.clone()));
             // Each new shape costs a build.
             let on_device = (number as u64 + seed).is_multiple_of(knob("BWD_TEST_KERNEL_EVERY", 7));
             tally.add(sessions.check(query, false, on_device, &case).await, "BwdAggregateExec");
@@ -188,8 +230,11 @@ async fn top_k() {
             order.extend((number % 4 < 2).then(|| col("id").sort(false, false)));
             let (skip, fetch) = ([0, 0, 5][number % 3], [1, 7, 100, 3000][rng.random_range(0..4)]);
             let case = format!("seed {seed}, split {}, {filter}, {order:?}, {skip}, {fetch}", table.split);
-            let keys: Vec<_> = order.iter().enumerate().map(|(index, key)| key.expr.clone().alias(format!("key{index}"))).collect();
-            let query: Query = Box::new(move |rows| rows.filter(filter.clone())?.sort(order.clone())?.limit(skip, Some(fetch))?.select(keys.clone()));
+            let keys: Vec<_> =
+                order.iter().enumerate().map(|(index, key)| key.expr.clone().alias(format!("key{index}"))).collect();
+            let query: Query = Box::new(move |rows| {
+                rows.filter(filter.clone())?.sort(order.clone())?.limit(skip, Some(fetch))?.select(keys.clone())
+            });
             tally.add(sessions.check(query, true, true, &case).await, "BwdTopKExec");
         }
         tally
@@ -205,24 +250,38 @@ async fn exact_answers_lie_between_their_bounds() {
         for number in 0..15 {
             let mut queries = Queries { table: &table, rng: &mut rng };
             let sql = |expr: Expr| Unparser::default().expr_to_sql(&expr).map(|sql| sql.to_string());
-            let (Ok(aggregate), Ok(filter)) = (sql(queries.aggregate(true)), sql(queries.predicate(number % 3))) else { continue };
+            let (Ok(aggregate), Ok(filter)) = (sql(queries.aggregate(true)), sql(queries.predicate(number % 3))) else {
+                continue;
+            };
             let query = format!("SELECT {aggregate} FROM t WHERE {filter}");
             let Ok(exact) = Run::sql(&sessions.stock, &query).await else { continue };
             let context = if number == 0 { &sessions.device } else { &sessions.cpu };
-            let bounds = match Run::sql(context, &format!("SELECT lower, upper, note FROM bwd_bounds('{}')", query.replace('\'', "''"))).await {
+            let bounds = match Run::sql(
+                context,
+                &format!("SELECT lower, upper, note FROM bwd_bounds('{}')", query.replace('\'', "''")),
+            )
+            .await
+            {
                 Err(error) if error.to_string().contains("left to stock") => continue,
                 result => result.unwrap_or_else(|error| panic!("seed {seed}, {query}: {error}")),
             };
-            let (exact, data_type, bounds) = (exact.text(), exact.plan.schema().field(0).data_type().clone(), cells(&bounds.batches).remove(0));
+            let (exact, data_type, bounds) =
+                (exact.text(), exact.plan.schema().field(0).data_type().clone(), cells(&bounds.batches).remove(0));
             let case = format!("seed {seed}, split {}, {query}: {exact} against {bounds:?}", table.split);
             tally.compared += 1;
             if exact == "NULL" || bounds[2].contains("is NULL") {
                 assert!(exact == "NULL" && bounds[2] != "NULL", "{case}");
             } else if bounds[0] == "NULL" {
                 assert!(bounds[2].starts_with("no bound exists"), "{case}");
-            } else if data_type.is_numeric() && ![&exact, &bounds[0], &bounds[1]].iter().any(|text| text.contains("NaN")) {
+            } else if data_type.is_numeric()
+                && ![&exact, &bounds[0], &bounds[1]].iter().any(|text| text.contains("NaN"))
+            {
                 let [lower, exact, upper] = [&bounds[0], &exact, &bounds[1]].map(|text| {
-                    if data_type.is_floating() { (0, text.parse::<f64>().unwrap()) } else { (text.replace('.', "").parse::<i128>().unwrap(), 0.0) }
+                    if data_type.is_floating() {
+                        (0, text.parse::<f64>().unwrap())
+                    } else {
+                        (text.replace('.', "").parse::<i128>().unwrap(), 0.0)
+                    }
                 });
                 assert!(lower <= exact && exact <= upper, "{case}");
                 tally.fused += 1;

@@ -55,8 +55,15 @@ impl Queries<'_> {
     fn cast_target(&mut self, from: &DataType) -> DataType {
         use DataType::*;
         let targets = match from {
-            _ if from.is_numeric() => vec![Int16, Int64, UInt32, Float32, Float64, Decimal128(30, 5), Decimal128(20, 1)],
-            Date32 | Date64 | Timestamp(..) => vec![Date32, Int64, Timestamp(TimeUnit::Second, None), Timestamp(TimeUnit::Nanosecond, Some("UTC".into()))],
+            _ if from.is_numeric() => {
+                vec![Int16, Int64, UInt32, Float32, Float64, Decimal128(30, 5), Decimal128(20, 1)]
+            }
+            Date32 | Date64 | Timestamp(..) => vec![
+                Date32,
+                Int64,
+                Timestamp(TimeUnit::Second, None),
+                Timestamp(TimeUnit::Nanosecond, Some("UTC".into())),
+            ],
             Time32(_) | Time64(_) => vec![Time32(TimeUnit::Millisecond), Time64(TimeUnit::Microsecond)],
             _ => vec![Utf8View],
         };
@@ -67,23 +74,47 @@ impl Queries<'_> {
         let (index, column, data_type) = self.pick(|_| true);
         let operator = COMPARISONS[self.below(COMPARISONS.len())];
         match self.below(14) {
-            0 => if self.rng.random() { column.is_null() } else { column.is_not_null() },
+            0 => {
+                if self.rng.random() {
+                    column.is_null()
+                } else {
+                    column.is_not_null()
+                }
+            }
             1 | 2 => {
                 let (a, b) = (self.literal(index), self.literal(index));
                 if a <= b { column.between(lit(a), lit(b)) } else { column.not_between(lit(b), lit(a)) }
             }
             3 | 4 => {
                 let (length, nulls) = ([1, 3, 8, 20, 300][self.below(5)], self.rng.random_bool(0.2));
-                let values: Vec<_> = (0..length).map(|_| self.literal(index)).filter(|value| nulls || !value.is_null()).map(lit).collect();
+                let values: Vec<_> = (0..length)
+                    .map(|_| self.literal(index))
+                    .filter(|value| nulls || !value.is_null())
+                    .map(lit)
+                    .collect();
                 if values.is_empty() { column.is_null() } else { column.in_list(values, self.rng.random()) }
             }
-            5 | 6 => binary_expr(column, operator, self.pick(|other| *other == data_type || (other.is_numeric() && data_type.is_integer())).1),
+            5 | 6 => binary_expr(
+                column,
+                operator,
+                self.pick(|other| *other == data_type || (other.is_numeric() && data_type.is_integer())).1,
+            ),
             7 | 8 => {
                 let target = self.cast_target(&data_type);
                 let value = self.literal(index).cast_to(&target).unwrap_or(ScalarValue::Null);
-                binary_expr(if self.rng.random() { cast(column, target) } else { try_cast(column, target) }, operator, lit(value))
+                binary_expr(
+                    if self.rng.random() { cast(column, target) } else { try_cast(column, target) },
+                    operator,
+                    lit(value),
+                )
             }
-            9 if is_text(&data_type) => if self.rng.random() { column.like(lit("a%1")) } else { character_length(upper(column)).gt(lit(2)) },
+            9 if is_text(&data_type) => {
+                if self.rng.random() {
+                    column.like(lit("a%1"))
+                } else {
+                    character_length(upper(column)).gt(lit(2))
+                }
+            }
             9 if data_type == DataType::Boolean => column,
             10 => binary_expr(lit(self.literal(index)), operator, column),
             _ => binary_expr(column, operator, lit(self.literal(index))),
@@ -99,7 +130,8 @@ impl Queries<'_> {
             0..=3 => inner.and(self.predicate(depth - 1)),
             4..=7 => inner.or(self.predicate(depth - 1)),
             8 => not(inner),
-            9 => [Expr::is_true, Expr::is_not_true, Expr::is_false, Expr::is_not_false, Expr::is_unknown][self.below(5)](inner),
+            9 => [Expr::is_true, Expr::is_not_true, Expr::is_false, Expr::is_not_false, Expr::is_unknown]
+                [self.below(5)](inner),
             10 if self.rng.random_bool(0.3) => inner.eq(self.test()),
             _ => inner,
         }
@@ -126,7 +158,10 @@ impl Queries<'_> {
 
     pub fn key(&mut self) -> Expr {
         match self.below(8) {
-            0 => date_part(lit(["year", "month", "day"][self.below(3)]), self.pick(|data_type| matches!(data_type, DataType::Date32 | DataType::Timestamp(..))).1),
+            0 => date_part(
+                lit(["year", "month", "day"][self.below(3)]),
+                self.pick(|data_type| matches!(data_type, DataType::Date32 | DataType::Timestamp(..))).1,
+            ),
             1 => col("id") % lit(self.rng.random_range(1..5000i64)),
             2 => upper(self.pick(is_text).1),
             3 => self.pick(|data_type| data_type.primitive_width().is_none_or(|bytes| bytes < 4)).1,
