@@ -46,12 +46,6 @@ impl Bench {
     pub async fn run(&self, sql: &str, session: &session::Options) -> Result<()> {
         let statements = statements(sql)?;
         let ours = self.side(&statements, session.enabled(Arc::default())?, true).await?;
-        if std::env::var_os("TUNE_ONLY").is_some() && true {
-            for (q, r) in statements.iter().filter(|s| s.kind == Kind::Query).zip(&ours) {
-                println!("{:9.2} {:9.2} {}", r.median(), r.milliseconds[0], q.name.clone().unwrap_or_default());
-            }
-            return Ok(());
-        } // TUNE
         let stock = self.side(&statements, session.stock(Arc::default())?, false).await?;
         let (mut out, mut different) = (std::io::stdout().lock(), 0);
         if !self.json {
@@ -95,7 +89,6 @@ impl Bench {
         let (mut all, mut timed, mut exported) = (Vec::new(), HashMap::<String, Runs>::new(), HashMap::new());
         for (index, statement) in statements.iter().enumerate() {
             match statement.kind {
-                Kind::Other if statement.text(0).starts_with("TUNE") => { for pair in statement.text(0).split('\'').nth(1).unwrap().split(' ') { let (k, v) = pair.split_once('=').unwrap(); unsafe { std::env::set_var(k, v) }; } } // TUNE
                 Kind::Extension if !enabled => {}
                 Kind::Extension | Kind::Other => {
                     execute(&context, &statement.text(0)).await?;
@@ -126,14 +119,7 @@ impl Bench {
             let (sql, started) = (query.text(repeat), Instant::now());
             let batches = execute(context, &sql).await?;
             runs.milliseconds.push(started.elapsed().as_secs_f64() * 1e3);
-            if std::env::var_os("TUNE_ONLY").is_none() {
-                runs.answers.push(Answer::of(&batches)?);
-            } else if repeat == self.repeats {
-                let b = execute(context, &format!("EXPLAIN ANALYZE {sql}")).await?;
-                for l in b[0].column(1).as_string::<i32>().value(0).lines().filter(|l| l.contains("Bwd")) {
-                    eprintln!("{:?}: {}", query.name, l.split("bytes_copied").last().unwrap());
-                }
-            } // TUNE
+            runs.answers.push(Answer::of(&batches)?);
             if enabled && repeat == 0 {
                 // This waits for the kernel builds that the first run has started.
                 execute(context, "SELECT * FROM bwd_devices()").await?;

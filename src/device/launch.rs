@@ -289,11 +289,7 @@ impl Launch {
             arguments.extend(words.iter().map(|&word| Argument::Word(word as u32)));
             arguments.extend(constants.iter().copied().map(Argument::Wide));
             // Each work group of an aggregate clears and adds up a table, so there are fewer.
-            let groups = if local_bytes.is_some() {
-                (shape.groups / std::env::var("TUNE_AGG").map_or(8, |v| v.parse().unwrap())).max(1)
-            } else {
-                shape.groups
-            };
+            let groups = if local_bytes.is_some() { shape.groups / 4 } else { shape.groups };
             // SAFETY: plane offsets come from the replicas in this slab, and cover whole lines of the
             // spans' rows. `Layout` has checked that every region lies in the scratch buffer, and the
             // kernel writes records and bitmaps only within the room that it is given.

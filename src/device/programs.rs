@@ -25,6 +25,12 @@ const MAX_BACKGROUND_BUILDS: usize = 4;
 /// Rows that a work item of `approximate` takes.
 const ITEM_ROWS: usize = 128;
 
+/// Larger groups wait longer at each barrier, and fewer of them fit a compute unit's registers.
+const MAX_GROUP_SIZE: usize = 128;
+/// A few tiles for each work group spread its start-up cost, and still even out the load.
+const GROUPS_PER_GPU_UNIT: usize = 128;
+const GROUPS_PER_CORE: usize = 4;
+
 /// All that is tuned for a device.
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
@@ -37,11 +43,9 @@ pub(super) struct Shape {
 impl Shape {
     pub fn of(info: &Info) -> Self {
         let on_gpu = info.kind != Kind::Cpu;
-        let groups_per_unit = std::env::var("TUNE_GROUPS").map_or(if on_gpu { 128 } else { 4 }, |v| v.parse().unwrap());
         Self {
-            group_size: 1
-                << info.max_group.clamp(16, std::env::var("TUNE_GROUP").map_or(128, |v| v.parse().unwrap())).ilog2(),
-            groups: info.units as usize * groups_per_unit,
+            group_size: 1 << info.max_group.clamp(16, MAX_GROUP_SIZE).ilog2(),
+            groups: info.units as usize * if on_gpu { GROUPS_PER_GPU_UNIT } else { GROUPS_PER_CORE },
             unroll_rows: on_gpu,
         }
     }
@@ -62,25 +66,12 @@ impl Shape {
 
 /// Loads a program from the disk cache, or builds and caches it.
 fn build(info: &Info, driver: &Driver, parts: &[&str]) -> Result<Program> {
-    let options = &format!("-cl-std=CL1.2 -w {}", std::env::var("TUNE_OPTIONS").unwrap_or_default());
+    let options = "-cl-std=CL1.2 -w";
     let source = [&Shape::of(info).definitions(), include_str!("../../cl/common.cl")]
         .iter()
         .chain(parts)
         .copied()
         .collect::<String>();
-    let mut source = source; // TUNE
-    for (name, old) in [
-        ("common", include_str!("../../cl/common.cl")),
-        ("values", include_str!("../../cl/values.cl")),
-        ("approximate", include_str!("../../cl/approximate.cl")),
-        ("gather", include_str!("../../cl/gather.cl")),
-        ("totals", include_str!("../../cl/totals.cl")),
-        ("aggregate", include_str!("../../cl/aggregate.cl")),
-    ] {
-        if let Ok(dir) = std::env::var("TUNE_DIR") {
-            source = source.replace(old, &std::fs::read_to_string(format!("{dir}/{name}.cl")).unwrap());
-        }
-    } // TUNE
     let entry = Entry::new(&[&info.platform, &info.name, &info.driver, options, &source]);
     if let Some(program) = entry.as_ref().and_then(Entry::read).and_then(|binary| driver.load(&binary, options).ok()) {
         return Ok(program);

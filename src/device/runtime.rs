@@ -1,7 +1,6 @@
 //! A started device: its context, and the threads that drive its queues.
 
 use std::collections::VecDeque;
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -56,8 +55,6 @@ impl Lane {
 
     fn run(mut self) {
         loop {
-            let until = Instant::now() + Duration::from_micros(std::env::var("TUNE_LANE").map_or(0, |v| v.parse().unwrap()));
-            while Instant::now() < until && self.runtime.room.available_permits() == MAX_JOBS { std::hint::spin_loop(); }
             let mut jobs = self.runtime.jobs.lock();
             self.runtime.job_added.wait_while(&mut jobs, |jobs| jobs.is_empty());
             let job = jobs.pop_front();
@@ -132,7 +129,7 @@ impl Device {
         let runtime = self.runtime().await?;
         self.unless_lost(async {
             let turn = runtime.room.acquire().await.ok()?;
-            let (sender, mut receiver) = oneshot::channel();
+            let (sender, receiver) = oneshot::channel();
             runtime.jobs.lock().push_back(Box::new(move |lane| {
                 if !sender.is_canceled() {
                     let result = self.watched(JOB_LIMIT, || {
@@ -144,17 +141,7 @@ impl Device {
                 drop(turn);
             }));
             runtime.job_added.notify_one();
-            // A core that sleeps loses its caches, which costs the next query more than a short wait does.
-            let until = Instant::now() + Duration::from_micros(std::env::var("TUNE_SPIN").map_or(0, |v| v.parse().unwrap()));
-            poll_fn(|context| {
-                let answer = receiver.poll_unpin(context);
-                if answer.is_pending() && runtime.room.available_permits() == MAX_JOBS - 1 && Instant::now() < until {
-                    context.waker().wake_by_ref();
-                }
-                answer
-            })
-            .await
-            .ok()
+            receiver.await.ok()
         })
         .await
     }

@@ -74,7 +74,13 @@ impl Output {
     }
 
     /// The matching rows of `selection`, in order. `whole` and `few` are as in [`Execution::select`].
-    pub fn batches(self: &Arc<Self>, selection: &Selection, whole: usize, few: bool, context: &Arc<TaskContext>) -> Batches {
+    pub fn batches(
+        self: &Arc<Self>,
+        selection: &Selection,
+        whole: usize,
+        few: bool,
+        context: &Arc<TaskContext>,
+    ) -> Batches {
         let (this, context) = (Arc::clone(self), Arc::clone(context));
         let batch_size = context.session_config().batch_size();
         // Fetching opens a file's pages once for all of a segment's rows.

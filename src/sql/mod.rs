@@ -79,7 +79,9 @@ fn restore<F>(
 ) {
     // Restoring one name can displace only names that were taken later, so this comes to an end.
     for _ in 0..functions(old).len() {
-        let is_displaced = |(name, owner): &(&String, &Arc<F>)| functions(new).get(*name).is_none_or(|found| !Arc::ptr_eq(found, owner));
+        let is_displaced = |(name, owner): &(&String, &Arc<F>)| {
+            functions(new).get(*name).is_none_or(|found| !Arc::ptr_eq(found, owner))
+        };
         let displaced: Vec<_> = functions(old).iter().filter(is_displaced).collect();
         if displaced.is_empty() {
             break;

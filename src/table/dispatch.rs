@@ -14,7 +14,7 @@ use crate::program::{Step, Test};
 /// Launches of one query in flight, so that the host refines one while a device runs the next.
 pub(super) const LAUNCHES_AHEAD: usize = 4;
 /// Undecided rows from which it pays to refine them beside the next launch.
-const UNDECIDED_PER_LAUNCH: usize = 100_000;
+const UNDECIDED_PER_LAUNCH: usize = 200_000;
 const MAX_OVERLAPPED_LAUNCHES: usize = 8;
 /// Bounds what one launch of a scan holds in host memory.
 const REPORT_ROWS: usize = 1 << 26;
@@ -29,7 +29,10 @@ const TOO_SLOW: f64 = 4.0;
 pub(super) enum Work {
     Count,
     /// With these columns. `few` says that few rows are expected, so that one launch may cover many.
-    Report { columns: Arc<[usize]>, few: bool },
+    Report {
+        columns: Arc<[usize]>,
+        few: bool,
+    },
     Aggregate(Arc<BoundAggregation>),
 }
 
@@ -162,7 +165,7 @@ impl Execution {
             first.steps.iter().map(undecided).sum()
         });
         let overlapped = if matches!(work, Work::Count) {
-            (undecided / UNDECIDED_PER_LAUNCH).min(std::env::var("TUNE_OVERLAP").map_or(MAX_OVERLAPPED_LAUNCHES, |v| v.parse().unwrap()))
+            (undecided / UNDECIDED_PER_LAUNCH).min(MAX_OVERLAPPED_LAUNCHES)
         } else {
             1
         };
@@ -204,7 +207,9 @@ impl Execution {
                 let (accepted, open): (Vec<_>, Vec<_>) =
                     selection.0.into_iter().partition(|part| part.steps.is_empty());
                 tasks.extend(accepted.iter().flat_map(Task::scanning));
-                pending.extend((!open.is_empty()).then(|| (Selection(open), Work::Report { columns: [].into(), few: false })));
+                pending.extend(
+                    (!open.is_empty()).then(|| (Selection(open), Work::Report { columns: [].into(), few: false })),
+                );
                 continue;
             }
             let why = format!("{}: {error}", device.info.name);

@@ -8,9 +8,9 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use datafusion::catalog::TableFunctionArgs;
 use datafusion::datasource::MemTable;
 use datafusion::prelude::{SessionContext, lit};
-use datafusion::catalog::TableFunctionArgs;
 use datafusion_bwd::Settings;
 use datafusion_sqllogictest::{
     DFColumnType, DFOutput, DFSqlLogicTestError, TestContext, read_dir_recursive, setup_scratch_dir,
@@ -45,7 +45,8 @@ impl Engine {
                 // Not through SQL, which would look the function's name up as a table; one file forbids that.
                 let arguments = [lit(format!("\"{}\"", name.replace('"', "\"\""))), lit(split)];
                 let function = self.context.table_function("bwd_decompose").unwrap();
-                let call = function.create_table_provider_with_args(TableFunctionArgs::new(&arguments, &state)).unwrap();
+                let call =
+                    function.create_table_provider_with_args(TableFunctionArgs::new(&arguments, &state)).unwrap();
                 Run::of(self.context.read_table(call).unwrap()).await.unwrap();
             }
         }

@@ -56,25 +56,25 @@ fn forget_listing(listing: &ListingTable, session: &dyn Session) {
 
 /// The files as they are now, by path.
 async fn list(listing: &ListingTable, session: &dyn Session) -> Result<Vec<PartitionedFile>> {
-        let (options, mut files) = (listing.options(), Vec::new());
-        forget_listing(listing, session);
-        for location in listing.table_paths() {
-            let store = session.runtime_env().object_store(location)?;
-            let listed = pruned_partition_list(
-                session,
-                &*store,
-                location,
-                &[],
-                &options.file_extension,
-                &options.table_partition_cols,
-            )
-            .await?;
-            files.extend(listed.try_collect::<Vec<_>>().await?);
-        }
-        files.sort_by(|a, b| a.path().cmp(b.path()));
-        files.dedup_by(|a, b| a.path() == b.path());
-        Ok(files)
+    let (options, mut files) = (listing.options(), Vec::new());
+    forget_listing(listing, session);
+    for location in listing.table_paths() {
+        let store = session.runtime_env().object_store(location)?;
+        let listed = pruned_partition_list(
+            session,
+            &*store,
+            location,
+            &[],
+            &options.file_extension,
+            &options.table_partition_cols,
+        )
+        .await?;
+        files.extend(listed.try_collect::<Vec<_>>().await?);
     }
+    files.sort_by(|a, b| a.path().cmp(b.path()));
+    files.dedup_by(|a, b| a.path() == b.path());
+    Ok(files)
+}
 
 impl Files {
     /// Also returns the table's rows, if known.

@@ -32,7 +32,11 @@ fn scan_config(plan: &Arc<dyn ExecutionPlan>) -> Option<&FileScanConfig> {
 
 impl FileReader {
     /// Arrow files come in two layouts, and `first_file` tells which. Also returns the table's rows, where its files' statistics tell.
-    pub async fn new(listing: &ListingTable, first_file: Option<PartitionedFile>, session: &dyn Session) -> Result<(Self, Option<usize>)> {
+    pub async fn new(
+        listing: &ListingTable,
+        first_file: Option<PartitionedFile>,
+        session: &dyn Session,
+    ) -> Result<(Self, Option<usize>)> {
         let (options, schema) = (listing.options(), listing.schema());
         let (file_fields, partition_fields) =
             schema.fields().split_at(schema.fields().len() - options.table_partition_cols.len());
@@ -51,7 +55,9 @@ impl FileReader {
         let config = config.with_file_group(first_file.into_iter().collect()).build();
         let template = match options.format.create_physical_plan(session, config.clone()).await {
             Err(_) if is_empty => config,
-            plan => scan_config(&plan?).ok_or_else(|| internal_datafusion_err!("the format does not scan files"))?.clone(),
+            plan => {
+                scan_config(&plan?).ok_or_else(|| internal_datafusion_err!("the format does not scan files"))?.clone()
+            }
         };
         let template = FileScanConfigBuilder::from(template).with_file_groups(Vec::new()).build();
         let rows = stock.and_then(|stock| stock.statistics().num_rows.get_value().copied());
