@@ -94,7 +94,10 @@ def main() -> int:
             all_same &= same
             times = " | ".join(f"{result[key]:.2f}" for key in ("bwd_ms", "first_ms", "stock_ms", "duckdb_ms"))
             ratio = result["duckdb_ms"] / result["bwd_ms"]
-            print(f"| {result['name'] or result['query']} | {times} | {ratio:.1f}x | {'yes' if same else 'NO'} |", flush=True)
+            print(
+                f"| {result['name'] or result['query']} | {times} | {ratio:.1f}x | {'yes' if same else 'NO'} |",
+                flush=True,
+            )
         if arguments.record:
             with arguments.record.open("a") as record:
                 record.writelines(json.dumps({**result, "query": result["query"][:200]}) + "\n" for result in results)

@@ -11,6 +11,11 @@
 #[cfg(test)]
 extern crate self as datafusion_bwd;
 
+/// The Rust examples in the manual are tests.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/library.md"))]
+struct Manual;
+
 mod column;
 mod cpu;
 mod device;

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, StringArray, UInt16Array};
+use datafusion::arrow::array::{Array, ArrayAccessor, ArrayRef, AsArray, StringArray, UInt16Array};
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, UInt16Type};
 use datafusion::arrow::error::ArrowError;
@@ -46,26 +46,38 @@ impl Dictionary {
             return Some(numbers.as_primitive::<UInt16Type>().clone());
         }
         let numbers = match array.data_type() {
-            DataType::Utf8 => self.number(array.as_string::<i32>().iter()),
-            DataType::LargeUtf8 => self.number(array.as_string::<i64>().iter()),
-            _ => self.number(array.as_string_view_opt()?.iter()),
+            DataType::Utf8 => self.number(array.as_string::<i32>(), |_| None),
+            DataType::LargeUtf8 => self.number(array.as_string::<i64>(), |_| None),
+            _ => array.as_string_view_opt().and_then(|array| self.number(array, |row| Some(array.views()[row]))),
         };
         Some(UInt16Array::new(numbers?.into(), array.nulls().cloned()))
     }
 
-    fn number<'a>(&self, strings: impl ExactSizeIterator<Item = Option<&'a str>>) -> Option<Vec<u16>> {
-        let mut numbers = Vec::with_capacity(strings.len());
-        let mut unknown = Vec::new();
-        let entries = self.entries.read();
-        for (row, string) in strings.enumerate() {
-            let known = string.map_or(Some(0), |string| entries.numbers.get(string).copied());
-            if known.is_none() {
-                if entries.overflowed {
-                    return None;
-                }
-                unknown.extend(string.map(|string| (row, string)));
+    /// Rows with the same `view` have the same string, which spares hashing and comparing it again.
+    fn number<'a>(
+        &self,
+        strings: impl ArrayAccessor<Item = &'a str>,
+        view: impl Fn(usize) -> Option<u128>,
+    ) -> Option<Vec<u16>> {
+        let (mut numbers, mut unknown) = (vec![0; strings.len()], Vec::new());
+        let mut recent = [(u128::MAX, 0); 256];
+        let (entries, nulls) = (self.entries.read(), strings.nulls());
+        for (row, number) in
+            numbers.iter_mut().enumerate().filter(|(row, _)| nulls.is_none_or(|nulls| nulls.is_valid(*row)))
+        {
+            let slot =
+                |view: u128| (((view >> 64) as u64 ^ view as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as usize;
+            match view(row) {
+                Some(view) if recent[slot(view)].0 == view => *number = recent[slot(view)].1,
+                view => match entries.numbers.get(strings.value(row)) {
+                    Some(&known) => {
+                        *number = known;
+                        view.inspect(|&view| recent[slot(view)] = (view, known));
+                    }
+                    None if entries.overflowed => return None,
+                    None => unknown.push((row, strings.value(row))),
+                },
             }
-            numbers.push(known.unwrap_or(0));
         }
         drop(entries);
         if !unknown.is_empty() {

@@ -59,7 +59,7 @@ impl Matrices {
         let (low, high) = (width.min(32), width.saturating_sub(32));
         match width {
             0 => "0u".into(),
-            ..=32 => self.bits(field, 0, low),
+            1..=32 => self.bits(field, 0, low),
             _ => format!("upsample({}, {})", self.bits(field, 32, high), self.bits(field, 0, low)),
         }
     }

@@ -8,7 +8,6 @@ mod replacements;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::common::Result;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::SessionContext;
@@ -71,11 +70,11 @@ pub fn enable(context: &SessionContext) {
 
 /// Gives each function name back to its owner. The builder registers functions in no order, so that
 /// one's alias may displace another that the user had put in its place.
-fn restore<F>(
+fn restore<F, R>(
     old: &SessionState,
     new: &mut SessionState,
     functions: fn(&SessionState) -> &HashMap<String, Arc<F>>,
-    register: fn(&mut SessionState, Arc<F>) -> Result<Option<Arc<F>>>,
+    register: fn(&mut SessionState, Arc<F>) -> R,
 ) {
     // Restoring one name can displace only names that were taken later, so this comes to an end.
     for _ in 0..functions(old).len() {

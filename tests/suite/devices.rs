@@ -182,3 +182,31 @@ async fn two_devices_share_a_query_and_then_a_table() {
     // Neither could hold all of it, so each has half the segments, whole.
     assert_eq!(number(&context, device_bytes).await, 10);
 }
+
+/// Small enough for a simulator; `tests/oclgrind` runs it under one.
+#[tokio::test]
+async fn every_kernel_path_runs() {
+    let (context, reference) = (session(on_device()), stock());
+    let create = "CREATE TABLE t AS SELECT value * 10368889 % 16777216 AS a, nullif(value * 7654321 % 16777213, 0) AS b, \
+                  value % 3 AS few, value AS many, value * 1099511627791 AS wide, value / 8.0 AS f FROM range(17000)";
+    text(&context, create).await;
+    text(&reference, create).await;
+    let list: Vec<_> = (0..40).map(|row: i64| (row * 10368889 % 16777216).to_string()).collect();
+    let queries = [
+        "SELECT count(*) FROM t WHERE (a BETWEEN 1000001 AND 9000001 OR b < 77777) AND few <> 1".to_owned(),
+        "SELECT many, wide FROM t WHERE a < 100001 ORDER BY many".into(),
+        "SELECT median(many) FROM t WHERE a > 100001".into(),
+        format!("SELECT count(*) FROM t WHERE a IN ({}) OR (a < b AND many < 999)", list.join(", ")),
+        "SELECT few, sum(wide), min(many), max(wide), sum(f), count(b) FROM t WHERE a < 2000001 GROUP BY 1 ORDER BY 1"
+            .into(),
+        "SELECT many, sum(wide) FROM t WHERE a < 200001 GROUP BY 1 ORDER BY 1".into(),
+    ];
+    for split in ["*=64", "a=7, b=3"] {
+        text(&context, &format!("SELECT * FROM bwd_decompose('t', '{split}')")).await;
+        for query in &queries {
+            let run = run(&context, query).await;
+            assert_eq!((run.text(), run.metric("device_rows")), (text(&reference, query).await, 17000), "{query}");
+            assert!(!run.explain().contains("detours"), "{}", run.explain());
+        }
+    }
+}

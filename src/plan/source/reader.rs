@@ -6,13 +6,15 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{Result, exec_datafusion_err, exec_err, internal_datafusion_err};
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::{ListingTable, PartitionedFile};
+use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
 use datafusion::datasource::source::{DataSource, DataSourceExec};
 use datafusion::datasource::table_schema::TableSchemaBuilder;
 use datafusion::execution::TaskContext;
 use datafusion::object_store::{ObjectMeta, ObjectStoreExt};
+use datafusion::parquet::file::metadata::PageIndexPolicy;
 use datafusion::physical_plan::ExecutionPlan;
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::plan::stream::Batches;
 
@@ -85,7 +87,7 @@ impl FileReader {
         Ok(batches.map_err(move |error| error.context(format!("cannot read the file {path}"))).boxed())
     }
 
-    /// As [`Self::read`], but fails before it yields a row of any other version of the file.
+    /// As [`Self::read`] for some rows of a Parquet file, but fails before it yields a row of any other version of the file.
     pub fn read_unchanged(
         &self,
         file: PartitionedFile,
@@ -94,7 +96,17 @@ impl FileReader {
     ) -> Result<Batches> {
         let (store, version) =
             (context.runtime_env().object_store(&self.template.object_store_url)?, Arc::new(file.object_meta.clone()));
-        let batches = self.read(file, columns, context)?.then(move |batch| {
+        let (rows, footers) =
+            (self.read(file, columns, context)?, context.runtime_env().cache_manager.get_file_metadata_cache());
+        let indexed = (Arc::clone(&store), Arc::clone(&version));
+        let rows = stream::once(async move {
+            // Without a predicate DataFusion leaves the page index unread, and then reads whole column
+            // chunks. It does use an index that is in its cache. A file without one is still read.
+            let footer = DFParquetMetadata::new(&*indexed.0, &indexed.1).with_file_metadata_cache(Some(footers));
+            let _ = footer.with_page_index_policy(Some(PageIndexPolicy::Optional)).fetch_metadata().await;
+            rows
+        });
+        let batches = rows.flatten().then(move |batch| {
             let (store, version) = (Arc::clone(&store), Arc::clone(&version));
             async move {
                 match store.head(&version.location).await {
