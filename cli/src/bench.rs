@@ -8,6 +8,8 @@ use std::time::Instant;
 
 use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::common::{Result, exec_err};
+use datafusion::datasource::source_as_provider;
+use datafusion::logical_expr::{LogicalPlan, WriteOp};
 use datafusion::prelude::SessionContext;
 
 use crate::answer::Answer;
@@ -40,6 +42,23 @@ impl Runs {
 async fn execute(context: &SessionContext, sql: &str) -> Result<Vec<RecordBatch>> {
     let batches = async { context.sql(sql).await?.collect().await };
     batches.await.map_err(|error| error.context(format!("while running {sql}")))
+}
+
+/// Runs a statement that is not timed.
+async fn change(context: &SessionContext, sql: &str, enabled: bool) -> Result<()> {
+    let changed = async {
+        let mut plan = context.state().create_logical_plan(sql).await?;
+        if let LogicalPlan::Dml(statement) = &mut plan {
+            if source_as_provider(&statement.target)?.get_table_definition().is_some() {
+                return exec_err!("the file runs twice, so it would change the table's files twice");
+            } else if statement.op == WriteOp::Truncate && !enabled {
+                // Stock's in-memory table has no TRUNCATE.
+                statement.op = WriteOp::Delete;
+            }
+        }
+        context.execute_logical_plan(plan).await?.collect().await.map(drop)
+    };
+    changed.await.map_err(|error| error.context(format!("while running {sql}")))
 }
 
 impl Bench {
@@ -91,7 +110,7 @@ impl Bench {
             match statement.kind {
                 Kind::Extension if !enabled => {}
                 Kind::Extension | Kind::Other => {
-                    execute(&context, &statement.text(0)).await?;
+                    change(&context, &statement.text(0), enabled).await?;
                     timed.clear();
                     exported.clear();
                 }

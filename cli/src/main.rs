@@ -77,6 +77,7 @@ fn main() -> ExitCode {
     env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("error,datafusion_bwd=warn")).init();
     match run_on_large_stacks(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.to_string().contains("Broken pipe") => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("Error: {error}");
             ExitCode::FAILURE

@@ -3,6 +3,9 @@
 use std::io::Read;
 use std::path::Path;
 
+use datafusion::arrow::compute::kernels::cast_utils::Parser;
+use datafusion::arrow::datatypes::Date32Type;
+use datafusion::arrow::temporal_conversions::as_date;
 use datafusion::common::{Result, exec_datafusion_err, plan_datafusion_err};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
@@ -75,26 +78,25 @@ impl Statement {
                 Kind::Extension
             }
             [Token::Word(word), ..]
-                if matches!(
-                    word.keyword,
-                    Keyword::SELECT | Keyword::WITH | Keyword::VALUES | Keyword::FROM | Keyword::EXECUTE
-                ) =>
+                if matches!(word.keyword, Keyword::SELECT | Keyword::WITH | Keyword::VALUES | Keyword::FROM) =>
             {
-                if words.iter().any(|word| is(word, "into")) {
-                    Kind::Other
-                } else {
-                    Kind::Query
-                }
+                if words.iter().any(|word| is(word, "into")) { Kind::Other } else { Kind::Query }
             }
+            [verb, ..] if is(verb, "execute") => Kind::Query,
             [Token::LParen, ..] => Kind::Query,
             _ => Kind::Other,
         };
         Some(Self { kind, name, pieces })
     }
 
-    /// The text with `repeat` added to the last number before each `/* vary */`.
+    /// The text with `repeat` added to the date or the last number before each `/* vary */`.
     pub fn text(&self, repeat: usize) -> String {
         let bump = |piece: &String| {
+            if let Some((before, date)) = piece.trim_end().strip_suffix('\'').and_then(|piece| piece.rsplit_once('\''))
+                && let (10, Some(days)) = (date.len(), Date32Type::parse(date))
+            {
+                return Some(format!("{before}'{}'", as_date::<Date32Type>(i64::from(days) + repeat as i64)?));
+            }
             let end = piece.rfind(|character: char| character.is_ascii_digit())? + 1;
             let start = piece[..end].trim_end_matches(|character: char| character.is_ascii_digit()).len();
             let number = piece[start..end].parse::<u128>().ok()?.checked_add(repeat as u128)?;

@@ -83,7 +83,13 @@ impl Options {
         let printing = PrintOptions { quiet: true, maxrows: MaxRows::Unlimited, ..self.printing() };
         exec_from_commands(&session.enabled(Arc::default())?, vec![query.into()], &printing).await?;
         if let Some(advice) = datafusion_bwd::missing_gpu_advice().await {
-            println!("Queries run on the CPU, as {advice}.");
+            let advice = format!("Queries run on the CPU, as {advice}.");
+            // The other formats are for programs to read.
+            if matches!(self.format, PrintFormat::Automatic | PrintFormat::Table) {
+                println!("{advice}")
+            } else {
+                eprintln!("{advice}")
+            }
         }
         Ok(())
     }

@@ -104,6 +104,10 @@ impl Chunk {
         with_offsets!(&self.offsets, offsets => offsets.len())
     }
 
+    pub fn bytes(&self) -> usize {
+        with_offsets!(&self.offsets, offsets => offsets.inner().len())
+    }
+
     /// Each row's key less the base of [`Self::encoding`].
     pub fn offsets(&self) -> Vec<u64> {
         with_offsets!(&self.offsets, offsets => offsets.iter().map(|&raw| unbias(raw, self.bias)).collect())

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use arrow_select::dictionary::garbage_collect_dictionary;
 use datafusion::arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BooleanArray, UInt16Array, make_array, new_null_array,
+    Array, ArrayData, ArrayRef, AsArray, BooleanArray, DictionaryArray, UInt16Array, make_array, new_null_array,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{cast, take};
@@ -205,11 +206,13 @@ impl Codec {
         }
         let numbers = codes.iter().map(|&code| encoding.key(code) as u16).collect();
         let numbers = UInt16Array::new(numbers, nulls);
-        if !matches!(self.data_type, DataType::Dictionary(..)) {
-            return take(&values, &numbers, None);
+        let DataType::Dictionary(key, _) = &self.data_type else { return take(&values, &numbers, None) };
+        let mut keyed = DictionaryArray::try_new(numbers, values)?;
+        // A cast above us converts unused values too, so they are dropped. With narrow keys, though,
+        // batches must share their values, or joining them could overflow the keys.
+        if key.primitive_width() > Some(2) {
+            keyed = garbage_collect_dictionary(&keyed)?;
         }
-        // Only the strings in use: a cast above us converts a dictionary's unused values too.
-        let keyed = datafusion::arrow::array::DictionaryArray::try_new(numbers, values)?;
-        cast(&arrow_select::dictionary::garbage_collect_dictionary(&keyed)?, &self.data_type)
+        cast(&keyed, &self.data_type)
     }
 }

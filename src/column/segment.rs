@@ -71,6 +71,11 @@ impl Lot {
         };
         Self { rows: batch.num_rows(), columns: codecs.iter().zip(loaded).map(stage).collect() }
     }
+
+    /// The memory that is freed once the segment is made.
+    pub fn bytes(&self) -> usize {
+        self.columns.iter().map(|column| if let Staged::Chunk(chunk) = column { chunk.bytes() } else { 0 }).sum()
+    }
 }
 
 /// Up to [`SEGMENT_ROWS`] rows.

@@ -72,6 +72,7 @@ impl Device {
 
     fn starting(&'static self) -> &'static Starting {
         self.runtime.get_or_init(|| {
+            wait_for_drivers_at_exit();
             drop(on_thread("bwd-watchdog", || self.watch()));
             let start = || {
                 self.watched(BUILD_LIMIT, || self.create_runtime())
@@ -116,8 +117,8 @@ impl Device {
         for (index, queue) in queues.into_iter().enumerate() {
             drop(on_thread("bwd-device", move || Lane { queue, runtime, index }.run()));
         }
-        // SAFETY: the handler is a plain function that does not unwind.
-        unsafe { libc::atexit(wait_for_drivers) };
+        // Again, since handlers run in reverse, and the compiler has registered its own by now.
+        wait_for_drivers_at_exit();
         Ok(runtime)
     }
 
@@ -155,7 +156,11 @@ impl Device {
     }
 
     pub fn drop_scratch(&self) {
-        self.started().into_iter().for_each(|runtime| runtime.scratch.lock().clear());
+        // A lane that hangs may hold the lock.
+        self.started()
+            .and_then(|runtime| runtime.scratch.try_lock())
+            .into_iter()
+            .for_each(|mut scratch| scratch.clear());
     }
 
     /// Gives the lanes `bytes` of scratch memory between them.
@@ -165,18 +170,24 @@ impl Device {
             return Ok(());
         }
         self.submit(move |_| {
-            self.drop_scratch();
+            // Held throughout, so that the other lane waits rather than finds none.
+            let mut scratch = runtime.scratch.lock();
+            scratch.clear();
             if words == 0 {
                 self.memory.release_pinned();
                 return Ok(());
             }
-            let scratch =
+            *scratch =
                 (0..LANES).map(|_| self.allocate(&runtime.driver, words).map(Arc::new)).collect::<Result<_>>()?;
-            *runtime.scratch.lock() = scratch;
             Ok(())
         })
         .await
     }
+}
+
+fn wait_for_drivers_at_exit() {
+    // SAFETY: the handler is a plain function that does not unwind.
+    unsafe { libc::atexit(wait_for_drivers) };
 }
 
 /// A driver whose compiler is at work crashes when the process runs its destructors.

@@ -80,7 +80,7 @@ impl Change {
     }
 
     async fn run(self: Arc<Self>, state: Arc<SessionState>) -> Result<RecordBatch> {
-        self.table.refresh(None).await?;
+        self.table.refresh(Some(&*state)).await?;
         let (shared, threads) = (&self.table.0, state.config().target_partitions());
         let _turn = shared.writer.lock().await;
         let execution = Execution::new(&shared.table, Settings::default().with_devices("none").options(threads)).await;

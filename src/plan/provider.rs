@@ -98,6 +98,7 @@ impl TableProvider for BwdTable {
         } else if operation != InsertOp::Append {
             return not_impl_err!("{operation} is not implemented for a table in memory");
         }
+        self.refresh(Some(session)).await?;
         self.schema().logically_equivalent_names_and_types(&input.schema())?;
         Ok(Arc::new(DataSinkExec::new(input, Arc::new(Sink(self.clone())), None)))
     }

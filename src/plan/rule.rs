@@ -19,6 +19,8 @@ use super::top_k::{BwdTopKExec, MAX_K};
 use super::translate::{AggregateCall, Expression, Refusal, Scope, Translated, refuse, substitute};
 use crate::cpu::Order;
 
+const MAX_INLINED_NODES: usize = 1 << 12;
+
 type Plan = Arc<dyn ExecutionPlan>;
 
 /// One of our scans under nothing but projections.
@@ -43,8 +45,12 @@ impl<'a> Input<'a> {
         }
         let projection = plan.downcast_ref::<ProjectionExec>()?;
         let input = Self::of(projection.input())?;
-        let columns = projection.expr().iter().map(|column| input.resolve(&column.expr)).collect::<Result<_>>().ok()?;
-        Some(Self { columns, ..input })
+        let columns: Vec<_> =
+            projection.expr().iter().map(|column| input.resolve(&column.expr)).collect::<Result<_>>().ok()?;
+        // Chained projections can double an expression each time.
+        let mut nodes = 0..MAX_INLINED_NODES;
+        let too_large = columns.iter().any(|column| column.exists(|_| Ok(nodes.next().is_none())).unwrap_or(true));
+        (!too_large).then_some(Self { columns, ..input })
     }
 
     /// An expression over this input, in terms of the table's columns.

@@ -4,7 +4,7 @@ use std::fmt::Formatter;
 use std::sync::{Arc, OnceLock};
 
 use datafusion::common::stats::Precision;
-use datafusion::common::{ColumnStatistics, Result, ScalarValue, Statistics, internal_err};
+use datafusion::common::{ColumnStatistics, Result, Statistics, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::statistics::StatisticsArgs;
@@ -14,7 +14,6 @@ use super::explain::Facts;
 use super::filter::Filter;
 use super::operator::{debug_by_name, leaf_methods, properties};
 use super::stream::Output;
-use crate::column::Layout;
 use crate::table::{Selection, Snapshot};
 
 /// Fewer rows than this are not worth a partition of their own.
@@ -74,7 +73,7 @@ impl BwdScanExec {
             total_byte_size: Precision::Absent,
             column_statistics: columns,
         };
-        // Exact figures would let DataFusion answer COUNT, MIN and MAX without the filter.
+        // Exact figures would let DataFusion answer COUNT without the filter.
         let rows = self.filter.estimate().min(self.limit.unwrap_or(usize::MAX));
         let mut statistics = if self.filter.is_empty() && rows == snapshot.rows {
             whole
@@ -88,21 +87,13 @@ impl BwdScanExec {
     }
 }
 
+/// Bounds are left out: DataFusion carries them through casts that do not keep the order, and its
+/// interval arithmetic fails on some.
 fn column_statistics(snapshot: &Snapshot, column: usize) -> Option<ColumnStatistics> {
     let (summary, domain) = (&snapshot.columns[column], snapshot.columns[column].domain.ok()?);
-    let values = snapshot.rows - summary.null_count;
-    let mut statistics = ColumnStatistics::new_unknown().with_null_count(Precision::Exact(summary.null_count));
-    let layout = Layout::of(snapshot.format.schema.field(column).data_type())?;
-    if values > 0 && !matches!(layout, Layout::Float(_)) {
-        statistics.distinct_count = Precision::Inexact(domain.max_code.saturating_add(1).min(values as u64) as usize);
-    }
-    // DataFusion's interval arithmetic does not expect NaN, and strings are not in order.
-    if values > 0 && matches!(layout, Layout::Signed(_) | Layout::Unsigned(_) | Layout::Boolean) {
-        let ends = snapshot.values(column, &[Some(0), Some(domain.max_code)]).ok()?;
-        statistics.min_value = Precision::Exact(ScalarValue::try_from_array(&ends, 0).ok()?);
-        statistics.max_value = Precision::Exact(ScalarValue::try_from_array(&ends, 1).ok()?);
-    }
-    Some(statistics)
+    let distinct = domain.max_code.saturating_add(1).min((snapshot.rows - summary.null_count) as u64);
+    let statistics = ColumnStatistics::new_unknown().with_null_count(Precision::Exact(summary.null_count));
+    Some(statistics.with_distinct_count(Precision::Inexact(distinct as usize)))
 }
 
 impl DisplayAs for BwdScanExec {

@@ -45,7 +45,7 @@ impl Split {
     }
 
     /// The bits of each column of `schema`.
-    pub(super) fn resolve(&self, schema: &Schema) -> Result<Vec<Bits>> {
+    pub(super) fn resolve(&self, schema: &Schema) -> Result<Vec<Choice>> {
         let mut named = vec![None; schema.fields().len()];
         for (name, bits) in &self.columns {
             let Ok(column) = schema.index_of(name).or_else(|_| schema.index_of(&name.to_lowercase())) else {
@@ -56,12 +56,20 @@ impl Split {
                 return plan_err!("the split names the column '{name}' twice");
             }
         }
-        let all: Vec<_> = named.into_iter().map(|bits| bits.unwrap_or(self.others)).collect();
-        let too_many = all
-            .iter()
-            .find_map(|bits| if let Bits::Leading(bits @ 65..) = bits { Some(bits.to_string()) } else { None });
-        too_many.map_or(Ok(all), |bits| Err(bad_bits(&bits)))
+        let choose = |bits: Option<Bits>| match bits.unwrap_or(self.others) {
+            Bits::Leading(too_many @ 65..) => Err(bad_bits(&too_many.to_string())),
+            chosen => Ok(Choice { bits: chosen, named: bits.is_some() }),
+        };
+        named.into_iter().map(choose).collect()
     }
+}
+
+/// What a split comes to for one column.
+#[derive(Clone, Copy)]
+pub(super) struct Choice {
+    pub bits: Bits,
+    /// Whether it names the column, as against `*`.
+    pub named: bool,
 }
 
 fn bad_bits(text: &str) -> DataFusionError {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::compute::filter_record_batch;
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::compute::{concat, filter_record_batch};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::common::{DFSchema, Result};
@@ -127,7 +127,7 @@ impl Output {
     /// Applies the leftover filters one at a time, so that each sees only the survivors of the last.
     fn finish(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
         for (index, leftover) in self.leftovers.iter().enumerate() {
-            let passing = leftover.evaluate(&batch)?.into_array(batch.num_rows())?;
+            let passing = evaluate_sparingly(leftover, &batch)?;
             if index + 1 == self.leftovers.len() {
                 batch = batch.project(&(0..self.projection.len()).collect::<Vec<_>>())?;
             }
@@ -176,6 +176,19 @@ impl Output {
             },
         );
         counted(&self.execution, Arc::clone(&self.schema), batches.boxed(), partition)
+    }
+}
+
+/// Stock skips the right side of AND and OR where a batch's left side allows it, so whether it fails
+/// depends on how rows fall into batches. This fails only if the filter does on a row by itself.
+fn evaluate_sparingly(filter: &Expression, batch: &RecordBatch) -> Result<ArrayRef> {
+    let (rows, half) = (batch.num_rows(), batch.num_rows() / 2);
+    match filter.evaluate(batch) {
+        Err(_) if rows > 1 => {
+            let first = evaluate_sparingly(filter, &batch.slice(0, half))?;
+            Ok(concat(&[&first, &evaluate_sparingly(filter, &batch.slice(half, rows - half))?])?)
+        }
+        result => result?.into_array(rows),
     }
 }
 

@@ -10,7 +10,6 @@ use datafusion::common::{Constraints, DFSchema, DFSchemaRef, Result, plan_err};
 use datafusion::datasource::MemTable;
 use datafusion::datasource::listing::ListingTable;
 use datafusion::execution::context::ExecutionProps;
-use datafusion::execution::memory_pool::MemoryPool;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::Expr;
 use datafusion::optimizer::simplify_expressions::{ExprSimplifier, SimplifyContext};
@@ -24,10 +23,11 @@ use super::filter::Filter;
 use super::operator::debug_by_name;
 use super::scan::BwdScanExec;
 use super::source::{Files, LateRows, Tracker, load_stream};
+use super::split::Choice;
 use super::stream::Output;
 use super::{Bits, Settings, Split};
 use crate::device::{self, Device};
-use crate::table::{Execution, Format, Loader, Snapshot, StoredSegment, Table, merge_small};
+use crate::table::{Execution, Format, Snapshot, StoredSegment, Table, merge_small, reformat};
 
 /// A table of bitwise-decomposed columns. Clones share its rows.
 ///
@@ -66,7 +66,6 @@ pub(super) struct Shared {
     late_rows: Mutex<LateRows>,
     /// For use without a session that has its own.
     pub settings: Settings,
-    pool: Option<Arc<dyn MemoryPool>>,
     pub traits: Traits,
 }
 
@@ -85,8 +84,8 @@ async fn start_devices(settings: &Settings) -> Result<Vec<&'static Device>> {
     Ok(devices)
 }
 
-fn turned_off(bits: &[Bits]) -> Vec<bool> {
-    bits.iter().map(|bits| *bits == Bits::Off).collect()
+fn turned_off(bits: &[Choice]) -> Vec<bool> {
+    bits.iter().map(|choice| choice.bits == Bits::Off).collect()
 }
 
 impl BwdTable {
@@ -124,7 +123,8 @@ impl BwdTable {
         let load = async {
             if let Some(listing) = source.downcast_ref::<ListingTable>() {
                 let (opened, rows) = Files::open(listing, session).await?;
-                let (snapshot, versions) = opened.load_all(turned_off(&bits), session, rows).await?;
+                let loaded = opened.columns_to_load(&bits, session).await?;
+                let (snapshot, versions) = opened.load_all(turned_off(&bits), loaded, session, rows).await?;
                 *opened.loaded.lock() = Arc::new(versions);
                 files = Some(opened);
                 return Ok(snapshot);
@@ -155,7 +155,7 @@ impl BwdTable {
         let table = Self(Arc::new(Shared {
             files,
             late_rows: Mutex::new(late_rows),
-            pool: Some(pool),
+
             traits,
             ..Shared::new(snapshot, settings)?
         }));
@@ -175,10 +175,16 @@ impl BwdTable {
         .await?;
         let _turn = self.0.writer.lock().await;
         let (current, off) = (self.0.table.snapshot(), turned_off(&bits));
+        let loaded = match self.0.files.as_ref().zip(session) {
+            Some((files, session)) => files.columns_to_load(&bits, session).await?,
+            None => current.format.loaded.clone(),
+        };
         match (&self.0.files, session) {
-            _ if off == current.format.off => self.place(None, &bits, &devices).await,
+            _ if (&off, &loaded) == (&current.format.off, &current.format.loaded) => {
+                self.place(None, &bits, &devices).await
+            }
             (Some(files), Some(session)) => {
-                let (snapshot, versions) = files.load_all(off, session, Some(current.rows)).await?;
+                let (snapshot, versions) = files.load_all(off, loaded, session, Some(current.rows)).await?;
                 self.place(Some(snapshot), &bits, &devices).await?;
                 *files.loaded.lock() = Arc::new(versions);
                 Ok(())
@@ -187,26 +193,18 @@ impl BwdTable {
                 plan_err!("turning a column of a file-backed table on or off needs its session: call bwd_decompose")
             }
             (None, _) => {
-                let format = Format::new(
-                    Arc::clone(&current.format.schema),
-                    off,
-                    current.format.loaded.clone(),
-                    self.0.pool.as_ref(),
-                );
-                let mut loader = Loader::new(&format, 1);
-                for segment in &current.segments {
-                    loader.push_segment(&current.format, segment, |_| true).await?;
-                }
-                let segments = loader.finish().await?.into_iter().map(Arc::new).collect();
+                let format =
+                    Format::new(Arc::clone(&current.format.schema), off, loaded, current.format.pool().as_ref());
+                let segments = reformat(&current.segments, &current.format, &format).await?;
                 self.place(Some(Snapshot::new(format, segments)), &bits, &devices).await
             }
         }
     }
 
     /// Publishes any new snapshot and the split, unless the split cannot fit.
-    async fn place(&self, snapshot: Option<Snapshot>, bits: &[Bits], devices: &[&'static Device]) -> Result<()> {
+    async fn place(&self, snapshot: Option<Snapshot>, bits: &[Choice], devices: &[&'static Device]) -> Result<()> {
         let split: Vec<_> =
-            bits.iter().map(|bits| if let Bits::Leading(bits) = bits { Some(*bits) } else { None }).collect();
+            bits.iter().map(|choice| if let Bits::Leading(bits) = choice.bits { Some(bits) } else { None }).collect();
         let (table, snapshot) = (&self.0.table, snapshot.map(Arc::new));
         table.check_split(&snapshot.clone().unwrap_or_else(|| table.snapshot()), &split, devices)?;
         snapshot.into_iter().for_each(|snapshot| table.publish(snapshot));
@@ -216,6 +214,9 @@ impl BwdTable {
 
     /// Takes in what has changed at the source.
     pub(crate) async fn refresh(&self, session: Option<&dyn Session>) -> Result<()> {
+        if let Some(session) = session {
+            self.0.table.snapshot().format.follow_pool(&session.runtime_env().memory_pool);
+        }
         if let (Some(files), Some(session)) = (&self.0.files, session)
             && files.have_changed(session).await?
         {
@@ -237,9 +238,14 @@ impl BwdTable {
 
     /// Adds all the rows or, on an error, none. Returns how many.
     pub(super) async fn append(&self, batches: impl futures::Stream<Item = Result<RecordBatch>>) -> Result<usize> {
+        // The turn is taken only afterwards, since the input may be slow, or may itself need it.
+        let format = Arc::clone(&self.0.table.snapshot().format);
+        let mut added = load_stream(&format, batches, &Tracker::default()).await?;
         let _turn = self.0.writer.lock().await;
         let current = self.0.table.snapshot();
-        let added = load_stream(&current.format, batches, &Tracker::default()).await?;
+        if !Arc::ptr_eq(&format, &current.format) {
+            added = reformat(&added, &format, &current.format).await?;
+        }
         let rows = added.iter().map(|segment| segment.data.rows).sum();
         self.replace_segments(&current.format, [current.segments.clone(), added].concat()).await.map(|()| rows)
     }
@@ -321,7 +327,6 @@ impl Shared {
             writer: Mutex::default(),
             late_rows: Mutex::default(),
             settings,
-            pool: None,
             traits: Traits::default(),
         })
     }

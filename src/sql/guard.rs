@@ -4,17 +4,19 @@
 //! contradiction, a subquery or a LIMIT arrives as no filter at all. Its in-memory table also changes
 //! its rows while the statement is planned, under EXPLAIN too.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, internal_datafusion_err, not_impl_err};
 use datafusion::datasource::{MemTable, provider_as_source, source_as_provider};
 use datafusion::execution::SessionState;
 use datafusion::execution::context::QueryPlanner;
+use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::{DmlStatement, Expr, LogicalPlan, TableType, WriteOp};
 use datafusion::physical_plan::{ExecutionPlan, collect};
 
@@ -62,6 +64,7 @@ impl GuardedPlanner {
             statement.target = provider_as_source(Arc::new(Deferred {
                 table,
                 has_rows,
+                common: common_expressions(&statement.input)?,
                 replacements: Arc::clone(&self.replacements),
             }));
         }
@@ -88,6 +91,23 @@ fn has_rows(input: &LogicalPlan, table: &Arc<dyn TableProvider>) -> Result<Optio
     })
 }
 
+/// The subexpressions that the optimizer has moved into projections of their own, by their names.
+fn common_expressions(input: &LogicalPlan) -> Result<HashMap<String, Expr>> {
+    let mut common = HashMap::new();
+    input.apply(|node| {
+        for expr in node.expressions() {
+            if let Expr::Alias(alias) = expr
+                && alias.name.starts_with("__common_expr")
+                && alias.expr.try_as_col().is_none()
+            {
+                common.insert(alias.name, unnormalize_col(*alias.expr));
+            }
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(common)
+}
+
 fn is_same(a: &Arc<dyn TableProvider>, b: &Arc<dyn TableProvider>) -> bool {
     Arc::ptr_eq(a, b) || a.downcast_ref::<BwdTable>().zip(b.downcast_ref()).is_some_and(|(a, b)| a.is(b))
 }
@@ -97,16 +117,30 @@ fn is_same(a: &Arc<dyn TableProvider>, b: &Arc<dyn TableProvider>) -> bool {
 struct Deferred {
     table: Arc<dyn TableProvider>,
     has_rows: bool,
+    common: HashMap<String, Expr>,
     replacements: Arc<Replacements>,
 }
 
 impl Deferred {
+    /// An expression in terms of the table's own columns again.
+    fn inline(&self, expr: Expr) -> Result<Expr> {
+        let inlined =
+            expr.transform_up(|node| match node.try_as_col().and_then(|column| self.common.get(&column.name)) {
+                Some(definition) => self.inline(definition.clone()).map(Transformed::yes),
+                None => Ok(Transformed::no(node)),
+            });
+        Ok(inlined?.data)
+    }
+
     fn plan(
         &self,
         session: &dyn Session,
         assignments: Option<Vec<(String, Expr)>>,
         filters: Vec<Expr>,
     ) -> Result<Plan> {
+        let filters = filters.into_iter().map(|filter| self.inline(filter)).collect::<Result<Vec<_>>>()?;
+        let inline = |(column, value)| Ok((column, self.inline(value)?));
+        let assignments = assignments.map(|all| all.into_iter().map(inline).collect::<Result<Vec<_>>>()).transpose()?;
         let (this, name) = (self.clone(), if assignments.is_some() { "UPDATE" } else { "DELETE" });
         Command::new(name, count_schema(), move |state| this.clone().run(state, assignments.clone(), filters.clone()))
             .plan(session, None)

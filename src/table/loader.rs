@@ -21,6 +21,8 @@ use crate::column::{Lot, SEGMENT_ROWS, Segment};
 const JOB_ROWS: usize = 1 << 17;
 /// Smaller batches are joined, or each would cost more than its rows.
 const TINY_BATCH_ROWS: usize = 512;
+/// Narrowed rows that all loaders of a table hold together. Wide rows end their segments early.
+const STAGED_BYTES: usize = 512 << 20;
 /// A segment below this is merged with a neighbour that is not much larger.
 const SMALL_SEGMENT_ROWS: usize = 1 << 19;
 
@@ -30,6 +32,9 @@ pub(crate) struct Loader {
     schema: SchemaRef,
     /// Threads that this loader may keep busy.
     threads: usize,
+    /// Its share of [`STAGED_BYTES`], and what the open segment has left of that.
+    allowance: usize,
+    room: usize,
     batches: Vec<RecordBatch>,
     batch_rows: usize,
     segment_rows: usize,
@@ -53,6 +58,8 @@ impl Loader {
                     .collect::<Vec<_>>(),
             )),
             threads: (rayon::current_num_threads() / peers.max(1)).max(1),
+            allowance: STAGED_BYTES / peers.max(1),
+            room: STAGED_BYTES / peers.max(1),
             batches: Vec::new(),
             batch_rows: 0,
             segment_rows: 0,
@@ -83,7 +90,7 @@ impl Loader {
             self.batches.push(batch.slice(start, rows));
             (start, self.batch_rows, self.segment_rows) =
                 (start + rows, self.batch_rows + rows, self.segment_rows + rows);
-            if self.segment_rows == SEGMENT_ROWS {
+            if self.segment_rows == SEGMENT_ROWS || (self.room == 0 && self.segment_rows >= 2 * SMALL_SEGMENT_ROWS) {
                 self.close_segment().await?;
             } else if self.batch_rows >= JOB_ROWS || self.threads == 1 && self.batch_rows >= TINY_BATCH_ROWS {
                 self.narrow(self.threads - 1).await?;
@@ -162,13 +169,16 @@ impl Loader {
         // The last job, or the only one, runs here, while its batches are still in this core's cache.
         self.narrowing.push_back(if ahead == 0 { futures::future::ready(job()).boxed() } else { on_pool(job).boxed() });
         for job in self.narrowing.drain(..self.narrowing.len().saturating_sub(ahead)) {
-            self.lots.extend(job.await?);
+            let lots = job.await?;
+            self.room = self.room.saturating_sub(lots.iter().map(Lot::bytes).sum());
+            self.lots.extend(lots);
         }
         Ok(())
     }
 
     async fn close_segment(&mut self) -> Result<()> {
         self.narrow(0).await?;
+        self.room = self.allowance;
         if std::mem::take(&mut self.segment_rows) > 0 {
             let (lots, origins, format) =
                 (std::mem::take(&mut self.lots), std::mem::take(&mut self.origins), Arc::clone(&self.format));
@@ -203,6 +213,19 @@ fn join_tiny(batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
     runs.map(|run| Ok(if let [one] = run { one.clone() } else { concat_batches(run[0].schema_ref(), run)? })).collect()
 }
 
+/// The same rows in another format.
+pub(crate) async fn reformat(
+    segments: &[Arc<StoredSegment>],
+    from: &Arc<Format>,
+    to: &Arc<Format>,
+) -> Result<Vec<Arc<StoredSegment>>> {
+    let mut loader = Loader::new(to, 1);
+    for segment in segments {
+        loader.push_segment(from, segment, |_| true).await?;
+    }
+    Ok(loader.finish().await?.into_iter().map(Arc::new).collect())
+}
+
 /// Merges small neighbours, as a binary counter carries, so that a row is rewritten only a few times.
 pub(crate) async fn merge_small(
     format: &Arc<Format>,
@@ -224,15 +247,7 @@ pub(crate) async fn merge_small(
     }
     let mut merged = Vec::with_capacity(runs.len());
     for (_, run) in runs {
-        if run.len() == 1 {
-            merged.extend(run);
-            continue;
-        }
-        let mut loader = Loader::new(format, 1);
-        for segment in &run {
-            loader.push_segment(format, segment, |_| true).await?;
-        }
-        merged.extend(loader.finish().await?.into_iter().map(Arc::new));
+        merged.extend(if run.len() == 1 { run } else { reformat(&run, format, format).await? });
     }
     Ok(merged)
 }

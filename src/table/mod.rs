@@ -19,7 +19,7 @@ use parking_lot::RwLock;
 
 pub(crate) use batches::BatchReader;
 pub(crate) use execution::{Execution, Metrics, Options};
-pub(crate) use loader::{Loader, merge_small};
+pub(crate) use loader::{Loader, merge_small, reformat};
 pub(crate) use placement::{Use, settle_all};
 pub(crate) use pool::on_pool;
 pub(crate) use selection::{Part, Selection};
@@ -46,9 +46,9 @@ impl Table {
 
     /// Callers take turns, so that no change is lost. Replicas follow with the next query.
     pub fn publish(&self, snapshot: impl Into<Arc<Snapshot>>) {
-        // Freed after the lock is released.
-        let previous = std::mem::replace(&mut *self.current.write(), snapshot.into());
-        drop(previous);
+        let snapshot = snapshot.into();
+        let previous = std::mem::replace(&mut *self.current.write(), Arc::clone(&snapshot));
+        placement::retire(&previous, &snapshot);
     }
 }
 

@@ -3,6 +3,7 @@
 //! Devices belong to the process, so one pass places every table. Passes run one at a time, on a
 //! thread of their own; a query that finds a replica missing meanwhile runs that part on the CPU.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -18,6 +19,8 @@ use crate::device::{self, Device, DeviceError, Kind};
 use crate::program::Approximation;
 
 static TABLES: Mutex<Vec<Weak<Table>>> = Mutex::new(Vec::new());
+/// Segments that have left their table, but that running queries may still hold, with their replicas.
+static RETIRED: Mutex<Vec<Weak<StoredSegment>>> = Mutex::new(Vec::new());
 /// Held during a pass.
 static PASS: Mutex<()> = Mutex::new(());
 
@@ -65,6 +68,13 @@ pub(super) fn register(table: &Arc<Table>) {
     let mut tables = TABLES.lock();
     tables.retain(|table| table.strong_count() > 0);
     tables.push(Arc::downgrade(table));
+}
+
+pub(super) fn retire(previous: &Snapshot, next: &Snapshot) {
+    let kept: HashSet<_> = next.segments.iter().map(|segment| segment.id).collect();
+    let mut retired = RETIRED.lock();
+    retired.retain(|segment| segment.strong_count() > 0);
+    retired.extend(previous.segments.iter().filter(|segment| !kept.contains(&segment.id)).map(Arc::downgrade));
 }
 
 fn start_pass() -> impl Future<Output = Option<()>> {
@@ -152,22 +162,22 @@ impl Table {
             uses: vec![0; split.len()],
             ..Wishes::default()
         };
-        let others = live_tables().into_iter().filter(|table| !std::ptr::eq(&**table, self));
-        let mut members: Vec<_> = others.map(|table| Member::of(&table)).collect();
-        members.push(Member { snapshot: Arc::clone(snapshot), wishes });
-        for device in devices
-            .iter()
-            .filter(|device| device.health.lost().is_none() && split.iter().flatten().any(|&bits| bits > 0))
-        {
-            let plan = Plan::new(device, &members);
-            let needed: u64 =
-                plan.demands.iter().filter(|demand| demand.explicit.is_some()).map(Demand::wanted_bytes).sum();
-            if needed + plan.scratch > device.budget() {
+        let tables = live_tables();
+        let now: Vec<_> = tables.iter().map(|table| Member::of(table)).collect();
+        let others = tables.iter().filter(|table| !std::ptr::eq(&***table, self)).map(|table| Member::of(table));
+        let then: Vec<_> = others.chain([Member { snapshot: Arc::clone(snapshot), wishes }]).collect();
+        for device in devices.iter().filter(|device| device.health.lost().is_none()) {
+            let [now, then] = [&now, &then].map(|members| Plan::new(device, members));
+            let explicit = |plan: &Plan| {
+                plan.demands.iter().filter(|demand| demand.explicit.is_some()).map(Demand::wanted_bytes).sum::<u64>()
+            };
+            // Tables may have outgrown their splits already, and asking for no more is then no fault.
+            if explicit(&then) + then.scratch > device.budget() && explicit(&then) > explicit(&now) {
                 let [needed, budget] =
-                    [needed + plan.scratch, device.budget()].map(|bytes| human_readable_size(bytes as usize));
+                    [explicit(&then) + then.scratch, device.budget()].map(|bytes| human_readable_size(bytes as usize));
+                let name = &device.info.name;
                 return resources_err!(
-                    "the explicit splits need {needed} on {}, and bwd.device_memory allows {budget}",
-                    device.info.name
+                    "the bits that all tables' splits name need {needed} on {name}, and bwd.device_memory allows {budget}"
                 );
             }
         }
@@ -193,20 +203,20 @@ impl Table {
         mut devices: Vec<&'static Device>,
         insist: bool,
     ) -> Result<Vec<&'static Device>, String> {
-        let (outdated, retry) = {
+        let (moved, grown, retry) = {
             let mut state = self.placement.state.lock();
             let added: Vec<_> =
                 devices.iter().map(|device| device.index).filter(|index| !state.devices.contains(index)).collect();
             state.devices.extend(added);
-            let placed = &state.placed;
-            let current =
-                (placed.snapshot, placed.cap, &placed.devices) == (self.snapshot().id, device::cap(), &state.devices);
-            (!current, state.failure.as_ref().is_some_and(|(when, _)| insist || when.elapsed() > RETRY_AFTER))
+            let moved = (state.placed.cap, &state.placed.devices) != (device::cap(), &state.devices);
+            let retry = state.failure.as_ref().is_some_and(|(when, _)| insist || when.elapsed() > RETRY_AFTER);
+            (moved, state.placed.snapshot != self.snapshot().id, retry)
         };
-        if outdated || (insist && (retry || PASS.is_locked() || self.placement.pass_requested.load(Ordering::Relaxed)))
-        {
+        // Another pass may be a long upload of some other table.
+        let busy = PASS.is_locked() || self.placement.pass_requested.load(Ordering::Relaxed);
+        if moved || (grown && !busy) || (insist && (retry || busy)) {
             start_pass().await;
-        } else if retry {
+        } else if grown || retry {
             self.request_pass();
         }
         let lost = devices
@@ -342,7 +352,7 @@ fn place_all() {
     let (mut constrained, mut failure) = (false, None);
     for device in devices {
         let plan = Plan::new(device, &members);
-        let bits = allot(&plan.demands, device.budget() - plan.scratch);
+        let bits = allot(&plan.demands, device.budget().saturating_sub(plan.scratch));
         constrained |= plan.demands.iter().zip(&bits).any(|(demand, &bits)| bits < demand.wanted_bits());
         failure = failure.or(place(device, &members, &plan, &bits).err());
     }
@@ -366,7 +376,7 @@ fn place(device: &'static Device, members: &[Member], plan: &Plan, mut bits: &[u
             }
         }
     };
-    let held: std::collections::HashSet<_> = plan.segments.iter().flatten().map(|segment| segment.id).collect();
+    let held: HashSet<_> = plan.segments.iter().flatten().map(|segment| segment.id).collect();
     evict(&|index, segment, replica| held.contains(&segment.id) && replica.has_bits(&segment.data, grants[index]));
     if device.health.lost().is_some() {
         device.drop_scratch();
@@ -389,6 +399,8 @@ fn place(device: &'static Device, members: &[Member], plan: &Plan, mut bits: &[u
     // the room of replicas that are gone, are all packed anew.
     for attempt in 0..DRAIN_ATTEMPTS {
         let Err(DeviceError::OverBudget) = result else { break };
+        let retired: Vec<_> = RETIRED.lock().iter().filter_map(Weak::upgrade).collect();
+        retired.iter().for_each(|segment| segment.replicas.write().clear());
         if attempt == 2 {
             evict(&|_, _, _| false);
         }

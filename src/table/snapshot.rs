@@ -29,8 +29,8 @@ pub(crate) struct Format {
     pub loaded: Vec<bool>,
     /// The columns that the user turned off.
     pub off: Vec<bool>,
-    /// An empty reservation, from which each segment's is made.
-    memory: Option<MemoryReservation>,
+    /// Where new segments are charged.
+    pool: RwLock<Option<Arc<dyn MemoryPool>>>,
 }
 
 impl Format {
@@ -40,8 +40,18 @@ impl Format {
             .iter()
             .enumerate()
             .map(|(index, field)| Codec::new(field.data_type()).filter(|_| loaded[index] && !off[index]));
-        let memory = pool.map(|pool| MemoryConsumer::new("bwd_decompose").register(pool));
-        Arc::new(Self { codecs: codecs.collect(), schema, loaded, off, memory })
+        Arc::new(Self { codecs: codecs.collect(), schema, loaded, off, pool: RwLock::new(pool.cloned()) })
+    }
+
+    pub fn pool(&self) -> Option<Arc<dyn MemoryPool>> {
+        self.pool.read().clone()
+    }
+
+    /// Setting a session's memory limit gives it a new pool.
+    pub fn follow_pool(&self, pool: &Arc<dyn MemoryPool>) {
+        if self.pool().is_some_and(|own| !Arc::ptr_eq(&own, pool)) {
+            *self.pool.write() = Some(Arc::clone(pool));
+        }
     }
 
     pub fn loaded_columns(&self) -> Vec<usize> {
@@ -72,7 +82,7 @@ impl StoredSegment {
     /// Fails where the memory pool has no room for it.
     pub(super) fn new(data: Segment, origins: Vec<Origin>, format: &Format) -> Result<Self> {
         let host_bytes: Vec<_> = data.columns.iter().map(Column::host_bytes).collect();
-        let charge = format.memory.as_ref().map(MemoryReservation::new_empty);
+        let charge = format.pool().map(|pool| MemoryConsumer::new("a segment of a decomposed table").register(&pool));
         charge.iter().try_for_each(|charge| charge.try_grow(host_bytes.iter().sum()))?;
         Ok(Self {
             id: next_id(),

@@ -71,6 +71,11 @@ async fn only_changed_files_are_read_again() {
         ),
         (1, 600)
     );
+    // Neither its size nor its modification time gives this change away.
+    let modified = folder.path().join("8.csv").metadata().unwrap().modified().unwrap();
+    std::fs::write(folder.path().join("8.csv"), "v\n9\n-9\n").unwrap();
+    std::fs::File::open(folder.path().join("8.csv")).unwrap().set_modified(modified).unwrap();
+    assert_eq!(number(&context, "SELECT count(*) FROM t WHERE v = 9").await, 2);
     std::fs::write(folder.path().join("7.csv"), "v\n1000\n2000\n3000\n").unwrap();
     assert_eq!(text(&context, "SELECT count(*), sum(v) FROM t").await, "601 6000");
     assert_eq!(rows_read.load(std::sync::atomic::Ordering::Relaxed), 3);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use datafusion::arrow::array::*;
 use datafusion::arrow::compute::concat_batches;
-use datafusion::arrow::datatypes::{DataType, Int8Type, Int32Type};
+use datafusion::arrow::datatypes::{DataType, Int32Type};
 use datafusion::catalog::Session;
 use datafusion::common::Result;
 use datafusion::config::ConfigOptions;
@@ -124,8 +124,11 @@ async fn skewed_columns_leave_few_rows_undecided() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn dictionaries_may_differ_between_batches() {
-    let dictionary = |keys: Vec<Option<i8>>, values: Vec<Option<&str>>| {
-        batch(vec![("d", Arc::new(DictionaryArray::<Int8Type>::new(keys.into(), Arc::new(StringArray::from(values)))))])
+    let dictionary = |keys: Vec<Option<i32>>, values: Vec<Option<&str>>| {
+        batch(vec![(
+            "d",
+            Arc::new(DictionaryArray::<Int32Type>::new(keys.into(), Arc::new(StringArray::from(values)))),
+        )])
     };
     let first = dictionary(
         vec![Some(0), Some(1), None, Some(3), Some(2)],

@@ -1,7 +1,8 @@
 //! What the tests share.
 
+use std::ffi::OsString;
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
@@ -10,7 +11,11 @@ use datafusion::physical_plan::{ExecutionPlan, collect};
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_bwd::Settings;
 
+/// As it was at the start: some OpenCL loaders cut up their variables in place.
+static ENVIRONMENT: LazyLock<Vec<(OsString, OsString)>> = LazyLock::new(|| std::env::vars_os().collect());
+
 pub fn test_devices() -> String {
+    LazyLock::force(&ENVIRONMENT);
     std::env::var("BWD_TEST_DEVICES").unwrap_or_else(|_| "all".into())
 }
 
@@ -20,6 +25,7 @@ pub fn knob(name: &str, default: u64) -> u64 {
 }
 
 pub fn on_cpu() -> Settings {
+    LazyLock::force(&ENVIRONMENT);
     Settings::default().with_devices("none")
 }
 
@@ -137,7 +143,10 @@ pub fn is_child() -> bool {
 /// The running test again, in a new process.
 pub fn child() -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(CHILD, "1");
+    command
+        .args(["--exact", std::thread::current().name().unwrap(), "--nocapture"])
+        .envs(ENVIRONMENT.clone())
+        .env(CHILD, "1");
     command
 }
 

@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 
 use super::{FileReader, FileRows, Tracker};
 use crate::column::Layout;
+use crate::plan::split::{Bits, Choice};
 use crate::table::{Format, Loader, Origin, Snapshot, StoredSegment, merge_small};
 
 /// Times that files are read again because they changed while they were being read.
@@ -54,6 +55,17 @@ fn forget_listing(listing: &ListingTable, session: &dyn Session) {
     }
 }
 
+/// When a local file last changed. Unlike its modification time, no tool can set this back.
+fn change_time(path: &Path) -> Option<String> {
+    let metadata = std::fs::metadata(std::path::Path::new("/").join(path.as_ref())).ok()?;
+    #[cfg(unix)]
+    let time =
+        (std::os::unix::fs::MetadataExt::ctime(&metadata), std::os::unix::fs::MetadataExt::ctime_nsec(&metadata));
+    #[cfg(not(unix))]
+    let time = metadata.created().ok()?;
+    Some(format!("{time:?}"))
+}
+
 /// The files as they are now, by path.
 async fn list(listing: &ListingTable, session: &dyn Session) -> Result<Vec<PartitionedFile>> {
     let (options, mut files) = (listing.options(), Vec::new());
@@ -70,6 +82,9 @@ async fn list(listing: &ListingTable, session: &dyn Session) -> Result<Vec<Parti
         )
         .await?;
         files.extend(listed.try_collect::<Vec<_>>().await?);
+    }
+    if listing.table_paths().iter().all(|location| location.scheme() == "file") {
+        files.iter_mut().for_each(|file| file.object_meta.version = change_time(file.path()));
     }
     files.sort_by(|a, b| a.path().cmp(b.path()));
     files.dedup_by(|a, b| a.path() == b.path());
@@ -98,16 +113,18 @@ impl Files {
     }
 
     /// Which columns to load. Parquet can hand out single rows, so it keeps those that gain nothing from codes.
-    async fn columns_to_load(&self, off: &[bool], session: &dyn Session) -> Result<Vec<bool>> {
+    pub async fn columns_to_load(&self, choices: &[Choice], session: &dyn Session) -> Result<Vec<bool>> {
         let layouts: Vec<_> =
             self.listing.schema().fields().iter().map(|field| Layout::of(field.data_type())).collect();
         let in_file = layouts.len() - self.listing.options().table_partition_cols.len();
         let fetchable = |column: usize| self.reader.is_parquet && column < in_file;
         let mut loaded: Vec<_> = (0..layouts.len())
-            .map(|column| !fetchable(column) || (layouts[column].is_some() && !off[column]))
+            .map(|column| !fetchable(column) || (layouts[column].is_some() && choices[column].bits != Bits::Off))
             .collect();
         let strings: Vec<_> = (0..in_file)
-            .filter(|&column| fetchable(column) && loaded[column] && layouts[column] == Some(Layout::Text))
+            .filter(|&column| {
+                fetchable(column) && loaded[column] && !choices[column].named && layouts[column] == Some(Layout::Text)
+            })
             .collect();
         if strings.is_empty() {
             return Ok(loaded);
@@ -133,14 +150,14 @@ impl Files {
         Ok(loaded)
     }
 
-    /// Reads all files anew. `off` are the columns that the user turned off.
+    /// Reads all files anew. `off` and `loaded` are as in [`Format`].
     pub async fn load_all(
         &self,
         off: Vec<bool>,
+        loaded: Vec<bool>,
         session: &dyn Session,
         rows: Option<usize>,
     ) -> Result<(Snapshot, Versions)> {
-        let loaded = self.columns_to_load(&off, session).await?;
         let empty = Snapshot::new(
             Format::new(self.listing.schema(), off, loaded, Some(&session.runtime_env().memory_pool)),
             Vec::new(),

@@ -11,6 +11,7 @@ use datafusion::physical_expr::utils::collect_columns;
 
 use super::aggregates::{Measure, Reading};
 use super::arithmetic::Int;
+use super::casts::decimal_scale;
 use super::numbers::{Float, Number, Numbers, Side, Value, storage_range};
 use super::{Expression, Function, Scope, Translated, refuse};
 use crate::column::array_from_keys;
@@ -98,7 +99,9 @@ impl Bounding {
             _ if counts[1] == 0 => (None, Some("the result is NULL")),
             Method::Sum(sums, Number::Int(int)) => match int_sum(sums, *int, [sure, maybe], counts, &self.data_type) {
                 Some(ends) => {
-                    let ends = array_from_keys(&self.data_type, ends.into_iter(), None)?;
+                    // A decimal is printed cut to its precision, which a bound may exceed.
+                    let scale = decimal_scale(&self.data_type).unwrap_or(0);
+                    let ends = array_from_keys(&DataType::Decimal256(76, scale), ends.into_iter(), None)?;
                     (Some([ScalarValue::try_from_array(&ends, 0)?, ScalarValue::try_from_array(&ends, 1)?]), remark)
                 }
                 None => (None, Some("no bound exists: the sum may wrap")),

@@ -7,8 +7,8 @@ use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::physical_expr::expressions::{CastExpr, Column, TryCastExpr};
 
-use super::{Expression, Scope, Translated, refuse};
-use crate::column::{Encoding, scalar_key};
+use super::{Expression, Scope, Translated, exact_key, refuse};
+use crate::column::Encoding;
 
 /// The operand of a cast.
 pub(super) fn cast_input(expr: &Expression) -> Option<&Expression> {
@@ -129,7 +129,7 @@ impl<'a> Monotone<'a> {
         let values = self.scope.snapshot.values(self.column, &ranks.iter().copied().map(Some).collect::<Vec<_>>())?;
         let values = self.scope.evaluate(self.expr, self.column, values)?;
         let key = |row| {
-            scalar_key(&ScalarValue::try_from_array(&values, row)?)
+            exact_key(&ScalarValue::try_from_array(&values, row)?)?
                 .map_or_else(|| refuse("a cast fails on some of the column's values"), Ok)
         };
         (0..values.len()).map(key).collect()

@@ -13,8 +13,8 @@ use datafusion::physical_expr::expressions::Column;
 use super::arithmetic::Int;
 use super::casts::{cast_input, nanoseconds};
 use super::numbers::{Number, Numbers, Value};
-use super::{Expression, Translated, literal, refuse};
-use crate::column::{Layout, array_from_keys, scalar_key};
+use super::{Expression, Translated, exact_key, literal, refuse};
+use crate::column::{Layout, array_from_keys};
 use crate::program::{NodeId, Predicate};
 use crate::table::Snapshot;
 
@@ -158,7 +158,7 @@ impl Numbers<'_> {
         }
         let Table { index, results, valid } = self.table(expr)?;
         let keys = (0..results.len())
-            .map(|row| Ok(scalar_key(&ScalarValue::try_from_array(&results, row)?)))
+            .map(|row| exact_key(&ScalarValue::try_from_array(&results, row)?))
             .collect::<Translated<Vec<_>>>()?;
         let least = keys.iter().flatten().min().copied().unwrap_or(0);
         let words: Option<Vec<u32>> =

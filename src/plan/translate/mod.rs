@@ -26,7 +26,7 @@ pub(crate) use aggregates::{AggregateCall, Function, Grouped};
 pub(crate) use bounds::{Bounding, Bounds};
 pub(crate) use predicate::translate_filter;
 
-use crate::column::{Encoding, Layout};
+use crate::column::{Encoding, Layout, scalar_key};
 use crate::table::Snapshot;
 
 pub(crate) type Expression = Arc<dyn PhysicalExpr>;
@@ -55,6 +55,14 @@ impl From<ArrowError> for Refusal {
 
 fn literal(expr: &Expression) -> Option<&ScalarValue> {
     expr.downcast_ref::<Literal>().map(Literal::value)
+}
+
+/// The key of a scalar; `None` for NULL.
+fn exact_key(value: &ScalarValue) -> Translated<Option<i128>> {
+    match scalar_key(value) {
+        Some(i128::MIN | i128::MAX) => refuse("it has a decimal of more than 128 bits"),
+        key => Ok(key),
+    }
 }
 
 /// Replaces each column of `expr` by the expression at its index.

@@ -10,8 +10,8 @@ use datafusion::logical_expr::Operator as Sql;
 use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr, Column, NegativeExpr};
 
 use super::arithmetic::{Builder, Int, Modular};
-use super::casts::{Effect, cast_input, decimal_scale, effect};
-use super::{Expression, Scope, Translated, literal, refuse, translate_filter};
+use super::casts::{Effect, Monotone, cast_input, decimal_scale, effect};
+use super::{Expression, Scope, Translated, exact_key, literal, refuse, translate_filter};
 use crate::column::{Layout, float_from_key, scalar_key};
 use crate::program::{Node, NodeId, Operator, Predicate};
 
@@ -143,8 +143,12 @@ impl<'a> Numbers<'a> {
             let keys = self.rank(column)?.affine(domain.step.into(), domain.base)?;
             Ok(Value { number: self.number_of_keys(keys, layout), valid: self.scope.snapshot.not_null(column) })
         } else if let Some(value) = literal(expr) {
-            Ok(self.constant(value, layout))
+            exact_key(value).map(|_| self.constant(value, layout))
         } else if let Some(input) = cast_input(expr) {
+            if data_type.is_temporal() {
+                // A calendar has limits of its own, which only stock's cast knows.
+                Monotone::new(self.scope, expr)?;
+            }
             let Value { number, valid } = self.value(input)?;
             Ok(Value { number: self.cast(number, &self.scope.data_type(input)?, &data_type)?, valid })
         } else if let Some(negative) = expr.downcast_ref::<NegativeExpr>() {
