@@ -165,13 +165,13 @@ INLINE Verdict evaluate(Span span, global const uint *program, global const uint
 }
 
 INLINE void write_records(global uint *records, uint row, Mask listed, Mask undecided, Ties ties) {
-  UNROLL for (uint i = 0; i < 4; i++) {
-    for (uint rest = word_of(listed, i); rest; rest &= rest - 1) {
-      uint bit = lowest_bit(rest), why = 0;
-      UNROLL for (int side = 0; side < 2; side++) why |= (word_of(ties.sides[side], i) >> bit & 1) << side;
-      UNROLL for (int digit = 0; digit < 3; digit++) why |= (word_of(ties.number[digit], i) >> bit & 1) << (2 + digit);
-      *records++ = (row + 32 * i + bit) | (word_of(undecided, i) >> bit & 1 ? why << ROW_BITS : 0);
-    }
+  while (has_rows(listed)) {
+    uint word = listed.x ? 0 : listed.y ? 1 : listed.z ? 2 : 3, bit = lowest_bit(word_of(listed, word));
+#define BIT(mask) (word_of(mask, word) >> bit & 1)
+    uint why = BIT(ties.sides[0]) | BIT(ties.sides[1]) << 1 | BIT(ties.number[0]) << 2 | BIT(ties.number[1]) << 3 |
+               BIT(ties.number[2]) << 4;
+    *records++ = (row + 32 * word + bit) | BIT(undecided) * why << ROW_BITS;
+    listed ^= (Mask)(word == 0, word == 1, word == 2, word == 3) << bit;
   }
 }
 
@@ -225,16 +225,15 @@ KERNEL approximate(global const uint *restrict planes, global const uint *restri
         tile_rows = total;
       }
       barrier(CLK_LOCAL_MEM_FENCE);
-      if (tile_rows > dense_rows) {
-        if (tile_start + (TILE_WORDS << two_bitmaps) <= bitmap_room) {
-          global Mask *bitmap = (global Mask *)(out + bitmaps_at + tile_start);
-          bitmap[item] = listed;
-          if (two_bitmaps) bitmap[GROUP + item] = undecided;
-        }
-      } else if (tile_start + tile_rows <= record_room) {
-        write_records(out + records_at + tile_start + sixteens[item / 16] + counts[item], row, listed, undecided, ties);
+      if (tile_rows > dense_rows && tile_start + (TILE_WORDS << two_bitmaps) <= bitmap_room) {
+        global Mask *bitmap = (global Mask *)(out + bitmaps_at + tile_start);
+        bitmap[item] = listed;
+        if (two_bitmaps) bitmap[GROUP + item] = undecided;
       }
-      // PoCL quirk: without this, all work items follow the first one out of the loops above.
+      // PoCL quirk: version 5 crashes where this is the other arm of the branch above.
+      listed &= (tile_rows <= dense_rows) & (tile_start + tile_rows <= record_room) ? ~0u : 0;
+      write_records(out + records_at + tile_start + sixteens[item / 16] + counts[item], row, listed, undecided, ties);
+      // PoCL quirk: without this, all work items follow the first one out of that loop.
       barrier(CLK_LOCAL_MEM_FENCE);
     }
   }

@@ -4,29 +4,18 @@ use std::sync::Arc;
 
 use datafusion::common::{DFSchema, Result};
 use datafusion::execution::context::ExecutionProps;
+use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::utils::{split_binary, split_conjunction};
-use datafusion::logical_expr::{Expr, Operator};
+use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::physical_expr::create_physical_expr;
-use datafusion::physical_expr::expressions::BinaryExpr;
 
 use super::explain::{Facts, sql};
 use super::translate::{Expression, Refusal, Scope, translate_filter};
 use crate::program::Predicate;
 use crate::table::{Execution, Selection, Use};
 
-/// The physical form of a filter. A chain of ORs becomes a balanced tree, which any length of it survives.
 pub(super) fn physical(expr: &Expr, schema: &DFSchema, props: &ExecutionProps) -> Result<Expression> {
-    fn balanced(terms: &[Expression]) -> Expression {
-        match terms.split_at(terms.len() / 2) {
-            ([], [term]) => Arc::clone(term),
-            (left, right) => Arc::new(BinaryExpr::new(balanced(left), Operator::Or, balanced(right))),
-        }
-    }
-    let terms = split_binary(expr, Operator::Or)
-        .into_iter()
-        .map(|term| create_physical_expr(term, schema, props, &PhysicalPlanningContext::default()));
-    Ok(balanced(&terms.collect::<Result<Vec<_>>>()?))
+    create_physical_expr(expr, schema, props, &PhysicalPlanningContext::default())
 }
 
 #[derive(Clone)]

@@ -1,6 +1,7 @@
 //! DataFusion's side: the table provider, the operators and the rules that put them into plans.
 
 mod aggregate;
+mod balance;
 mod bounds;
 mod changes;
 mod command;
@@ -20,6 +21,7 @@ mod table;
 mod top_k;
 mod translate;
 
+pub(crate) use balance::BalanceFilters;
 pub(crate) use bounds::{bounds, bounds_schema};
 pub(crate) use command::{Command, count_batch, count_schema};
 pub use describe::missing_gpu_advice;

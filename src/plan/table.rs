@@ -18,6 +18,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::stream;
 use tokio::sync::Mutex;
 
+use super::balance::balance;
 use super::describe::describe_columns;
 use super::filter::Filter;
 use super::operator::debug_by_name;
@@ -275,8 +276,9 @@ impl BwdTable {
         let simplifier = ExprSimplifier::new(
             SimplifyContext::builder().with_schema(Arc::clone(&self.0.schema)).with_current_time().build(),
         );
-        let filter =
-            filter.map(|filter| simplifier.simplify(simplifier.coerce(filter, &self.0.schema)?)).transpose()?;
+        let filter = filter
+            .map(|filter| simplifier.simplify(simplifier.coerce(balance(filter)?.data, &self.0.schema)?))
+            .transpose()?;
         let execution = Execution::new(&self.0.table, self.0.settings.options(rayon::current_num_threads())).await;
         self.plan_scan(execution, projection, filter.as_slice(), None, &ExecutionProps::new())
     }

@@ -12,7 +12,7 @@ use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder}
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::SessionContext;
 
-use crate::plan::{FuseOperators, Settings};
+use crate::plan::{BalanceFilters, FuseOperators, Settings};
 use replacements::Replacements;
 
 /// Adds the `bwd_*` functions, the `bwd.*` settings and the operators to a session.
@@ -49,9 +49,12 @@ pub fn enable(context: &SessionContext) {
     let replacements = Arc::new(Replacements::default());
     let planner =
         guard::GuardedPlanner { inner: Arc::clone(state.query_planner()), replacements: Arc::clone(&replacements) };
-    let mut enabled = SessionStateBuilder::new_from_existing(state.clone())
+    let mut builder = SessionStateBuilder::new_from_existing(state.clone());
+    if let Some(analyzer) = builder.analyzer() {
+        analyzer.rules.splice(..0, [Arc::clone(&replacements) as _, Arc::new(BalanceFilters) as _]);
+    }
+    let mut enabled = builder
         .with_session_id(state.session_id().into())
-        .with_analyzer_rule(Arc::clone(&replacements) as _)
         .with_physical_optimizer_rules(rules)
         .with_query_planner(Arc::new(planner))
         .build();

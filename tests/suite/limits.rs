@@ -25,14 +25,9 @@ fn ten_thousand_terms() {
         let run_in = run(&context, &format!("SELECT count(*) FROM t WHERE id IN ({})", list.join(", "))).await;
         assert_eq!((run_in.text(), run_in.metric("device_rows")), ("6667".into(), 20_000));
 
-        // The library takes the predicate as it is, without the SQL optimizer's passes.
-        let table = context.table_provider("t").await.unwrap();
-        let terms = (0..5000i64).map(|term| col("id").eq(lit(2 * term)).and(col("a").gt_eq(lit(term as i32 % 2))));
-        let plan =
-            table.scan(&context.state(), Some(&vec![0]), &[terms.reduce(Expr::or).unwrap()], None).await.unwrap();
-        let batches = datafusion::physical_plan::collect(plan.clone(), context.task_ctx()).await.unwrap();
-        let run = Run { batches, plan };
-        assert_eq!((cells(&run.batches).len(), run.metric("device_rows")), (5000, 20_000));
+        let terms: Vec<_> = (0..5000).map(|term| format!("(id = {} AND a >= {})", 2 * term, term % 2)).collect();
+        let run = run(&context, &format!("SELECT count(*) FROM t WHERE {}", terms.join(" OR "))).await;
+        assert_eq!((run.text(), run.metric("device_rows")), ("5000".into(), 20_000));
     });
 }
 
