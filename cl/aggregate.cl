@@ -11,6 +11,8 @@
 //   COMPUTE        one row's nodes, and `group`
 //   SLOTS(X)       X(number, kind, first word, value) for each slot
 //   TABLE_WORDS    words for each group
+//   BY_PLANES      for plain counts and sums without groups: a slot's value is that of all 32 rows,
+//                  by one bit count for each plane
 //   LOCAL_TABLE, FLOATS, WIDE_ATOMICS
 
 #define LOAD(matrix, to, index, from, bits) \
@@ -19,9 +21,18 @@
 #define RANK(type, index, code) ((type)fields[index].offset + (code) * (type)fields[index].scale)
 #define LOOKUP(table_at, index) program[(uint)table_at + (uint)index]
 #define HOLDS(condition) (conditions[condition] >> row & 1)
+#define SUM_OF(matrix, at, bits, index, mask) \
+  (fields[index].offset * popcount(mask) + fields[index].scale * sum_planes(matrices[matrix] + at, bits, mask))
+
+INLINE ulong sum_planes(const uint *planes, int count, uint rows) {
+  ulong sum = 0;
+  UNROLL for (int bit = 0; bit < 32; bit++)
+    if (bit < count) sum += (ulong)popcount(planes[bit] & rows) << bit;
+  return sum;
+}
 
 #define DECLARE(number, kind, at, value) Total total##number = total_of(0);
-#define ADD_ROW(number, kind, at, value) total##number = merge(kind, total##number, total_of(value));
+#define ADD(number, kind, at, value) total##number = merge(kind, total##number, total_of(value));
 #define ADD_COPY(number, kind, at, value) \
   total##number = merge(kind, total##number, read_total(kind, copies + at * entries, entries, entry));
 #define TO_GLOBAL(number, kind, at, value) \
@@ -63,8 +74,10 @@ KERNEL aggregate(global const uint *restrict planes, global const uint *restrict
       UNROLL for (int i = 0; i < MATRICES; i++)
         UNROLL for (int bit = 0; bit < 32; bit++) matrices[i][bit] = 0;
       LOAD_MATRICES
+#ifdef BY_PLANES
+      SLOTS(ADD)
+#else
       UNROLL for (int i = 0; i < MATRICES; i++) transpose(matrices[i]);
-
       EACH_ROW for (int row = 0; row < 32; row++) {
         if (!(rows >> row & 1)) continue;
         COMPUTE
@@ -72,8 +85,9 @@ KERNEL aggregate(global const uint *restrict planes, global const uint *restrict
           FLUSH
           current = group;
         }
-        SLOTS(ADD_ROW)
+        SLOTS(ADD)
       }
+#endif
     }
   }
   FLUSH

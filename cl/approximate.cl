@@ -119,15 +119,17 @@ INLINE Verdict test_range(Step step, global const uint *planes, uint stride, uin
   return verdict;
 }
 
-INLINE Verdict test_values(Step step, global const uint *program, global const uint *planes, uint stride,
-                           uint word, Mask rows, Ties *ties) {
+INLINE Verdict test_values(Step step, global const uint *program, local const uint *classes,
+                           global const uint *planes, uint stride, uint word, Mask rows, Ties *ties) {
   Verdict verdict = {(Mask)0, (Mask)~0u};
 #ifdef VALUE_TESTS
   for (uint i = 0; i < 4 && step.kind != UNKNOWN; i++) {
     uint wanted = word_of(rows, i);
     uint2 passing = 0;
-    if (wanted && step.kind == SET) passing = test_set(AT(Set, step.at), program, planes, stride, word + i, wanted);
-    if (wanted && step.kind == COMPARISON) passing = test_comparison(AT(Comparison, step.at), program, planes, stride, word + i);
+    if (wanted && step.kind == SET)
+      passing = test_set(AT(Set, step.at), program, classes, planes, stride, word + i, wanted);
+    if (wanted && step.kind == COMPARISON)
+      passing = test_comparison(AT(Comparison, step.at), program, planes, stride, word + i);
     verdict.sure = (Mask)(verdict.sure.yzw, passing.x);
     verdict.maybe = (Mask)(verdict.maybe.yzw, passing.y);
   }
@@ -136,7 +138,8 @@ INLINE Verdict test_values(Step step, global const uint *program, global const u
   return verdict;
 }
 
-INLINE Verdict evaluate(Span span, global const uint *program, global const uint *planes, uint row, Ties *ties) {
+INLINE Verdict evaluate(Span span, global const uint *program, local const uint *classes, global const uint *planes,
+                        uint row, Ties *ties) {
   Mask rows = ~0u;
   if (row + ITEM_ROWS > span.end_row) rows = first_rows(sub_sat(span.end_row, row));
   Verdict all = {rows, rows}, outer[MAX_DEPTH];
@@ -155,7 +158,7 @@ INLINE Verdict evaluate(Span span, global const uint *program, global const uint
     } else if (step.kind == RANGE) {
       next = test_range(step, planes, span.stride, row / 32, all.maybe, ties);
     } else {
-      next = test_values(step, program, planes, span.stride, row / 32, all.maybe, ties);
+      next = test_values(step, program, classes, planes, span.stride, row / 32, all.maybe, ties);
     }
     // Negation swaps yes and no, and leaves undecided rows undecided.
     all.sure &= step.flags & NEGATED ? ~next.maybe : next.sure;
@@ -180,6 +183,12 @@ KERNEL approximate(global const uint *restrict planes, global const uint *restri
                    uint spans_at, uint span_count, uint flags, uint header_at, uint masks_at, uint dense_rows,
                    uint records_at, uint record_room, uint bitmaps_at, uint bitmap_room) {
   local uint counts[GROUP], sixteens[GROUP / 16], tile_start, tile_rows, group_sure;
+#ifdef VALUE_TESTS
+  local uint classes[LOCAL_CLASS_WORDS];
+  load_classes(classes, program);
+#else
+  local uint *classes = 0;
+#endif
   global Header *header = (global Header *)(out + header_at);
   const uint item = get_local_id(0);
   const bool two_bitmaps = (flags & LIST_SURE) && (flags & LIST_UNDECIDED);
@@ -191,7 +200,7 @@ KERNEL approximate(global const uint *restrict planes, global const uint *restri
     const Span span = *walk.span;
     uint row = first_row_of(tile, span) + item * ITEM_ROWS;
     Ties ties = {{(Mask)0, (Mask)0}, {(Mask)0, (Mask)0, (Mask)0}};
-    Verdict verdict = evaluate(span, program, planes, row, &ties);
+    Verdict verdict = evaluate(span, program, classes, planes, row, &ties);
     sure += count_rows(verdict.sure);
     if (flags & KEEP_MASK) ((global Mask *)(out + masks_at))[tile * GROUP + item] = verdict.sure;
 

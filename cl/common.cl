@@ -70,7 +70,9 @@ INLINE uint lowest_bit(uint word) { return 31 - clz(word & -word); }
 // One row's bits in `count` planes, the first plane highest.
 INLINE ulong read_row(global const uint *plane, uint stride, uint count, uint row) {
   ulong bits = 0;
-  for (plane += row / 32; count; count--, plane += stride) bits = bits << 1 | (*plane >> row % 32 & 1);
+  plane += row / 32;
+  // Eight loads in flight at a time.
+  _Pragma("unroll 8") for (uint i = 0; i < count; i++, plane += stride) bits = bits << 1 | (*plane >> row % 32 & 1);
   return bits;
 }
 

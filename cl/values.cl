@@ -6,7 +6,7 @@
 enum { OUTSIDE, INSIDE, MIXED };
 
 typedef struct {
-  Field coarse;  // at most 16 planes
+  Field coarse;  // at most 32 planes
   Field fine;    // all planes on the device
   ulong origin;
   uint shift;
@@ -25,8 +25,19 @@ typedef struct {
   uint equality;
 } Comparison;
 
-INLINE uint bucket_of(Set set, ulong rank) {
-  return min(sub_sat(rank, set.origin) >> set.shift, (ulong)set.last_bucket);
+// Scattered reads of global memory take a turn for each cache line, so a work group keeps one
+// set's class table in local memory. The program's first two words say where that is, and its size.
+#define LOCAL_CLASS_WORDS 4096
+
+INLINE void load_classes(local uint *classes, global const uint *program) {
+  for (uint i = get_local_id(0); i < program[1]; i += GROUP) classes[i] = program[program[0] + i];
+  barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+INLINE uint class_of(Set set, global const uint *program, local const uint *classes, ulong rank) {
+  uint bucket = min(rank > set.origin ? (rank - set.origin) >> set.shift : 0, (ulong)set.last_bucket);
+  uint word = set.classes_at == program[0] ? classes[bucket / 16] : program[set.classes_at + bucket / 16];
+  return word >> bucket % 16 * 2 & 3;
 }
 
 // How the ranks from `first` to `last` lie to the set, by binary search.
@@ -40,29 +51,30 @@ INLINE uint search(global const ulong *ranges, uint count, ulong first, ulong la
   return ranges[0] <= first && last <= ranges[1] ? INSIDE : MIXED;
 }
 
-// A table lookup on the leading planes settles most rows. The others are read whole and searched.
-INLINE uint2 test_set(global const Set *stored, global const uint *program, global const uint *planes,
-                      uint stride, uint word, uint rows) {
+// A table lookup on the leading planes settles most rows. The others are searched for.
+INLINE uint2 test_set(global const Set *stored, global const uint *program, local const uint *classes,
+                      global const uint *planes, uint stride, uint word, uint rows) {
   Set set = *stored;
-  global const uchar *classes = AT(uchar, set.classes_at);
-  uint inside = 0, mixed = ~0u;
+  uint codes[32], inside = 0, mixed = ~0u;
+  load_planes(codes, 0, 0, 32, planes, &stored->coarse, stride, word);
+  transpose(codes);
   if (set.coarse.slack >> set.shift == 0) {
-    uint codes[32] = {0};
-    load_planes(codes, 0, 0, 16, planes, &stored->coarse, stride, word);
-    transpose(codes);
     mixed = 0;
     EACH_ROW for (int row = 0; row < 32; row++) {
       ulong rank = set.coarse.offset + codes[row] * set.coarse.scale;
-      uint class = classes[bucket_of(set, rank)];
-      if (set.coarse.slack && class != classes[bucket_of(set, add_sat(rank, set.coarse.slack))]) class = MIXED;
+      uint class = class_of(set, program, classes, rank);
+      if (set.coarse.slack && class != class_of(set, program, classes, add_sat(rank, set.coarse.slack))) class = MIXED;
       inside |= (class & INSIDE) << row;
       mixed |= class / MIXED << row;
     }
   }
   uint undecided = 0;
   for (mixed &= rows; mixed; mixed &= mixed - 1) {
-    uint row = lowest_bit(mixed);
-    ulong bits = read_row(planes + set.fine.planes_at + word, stride, set.fine.count, row);
+    uint row = lowest_bit(mixed), code = 0, further = set.fine.count - set.coarse.count;
+    // An index that is known only now would move the codes out of the registers.
+    EACH_ROW for (int other = 0; other < 32; other++) code = other == row ? codes[other] : code;
+    global const uint *next_plane = planes + set.fine.planes_at + set.coarse.count * stride + word;
+    ulong bits = (ulong)code << further | read_row(next_plane, stride, further, row);
     ulong rank = set.fine.offset + bits * set.fine.scale;
     uint class = search(AT(ulong, set.ranges_at), set.range_count, rank, add_sat(rank, set.fine.slack));
     inside |= (class & INSIDE) << row;

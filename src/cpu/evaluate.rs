@@ -129,7 +129,7 @@ fn keep_members<S: Simd>(
             *bucket = table.bucket(*value) as u32;
         }
         for (class, &bucket) in classes.iter_mut().zip(&buckets) {
-            *class = table.classes[bucket as usize];
+            *class = table.class(bucket);
         }
         let mut mixed = *line;
         keep_flagged(simd, &mut mixed, &classes, Class::Mixed as u8);

@@ -56,15 +56,12 @@ struct Matrices {
 impl Matrices {
     /// The expression for the code of field `field`, which has at most `width` bits.
     fn code(&mut self, field: usize, width: u32) -> String {
-        let (low, high) = (width.min(32), width.saturating_sub(32));
-        match width {
-            0 => "0u".into(),
-            1..=32 => self.bits(field, 0, low),
-            _ => format!("upsample({}, {})", self.bits(field, 32, high), self.bits(field, 0, low)),
-        }
+        let low = format!("BITS({})", self.place(field, 0, width.clamp(1, 32)));
+        if width <= 32 { low } else { format!("upsample(BITS({}), {low})", self.place(field, 32, width - 32)) }
     }
 
-    fn bits(&mut self, field: usize, from: u32, bits: u32) -> String {
+    /// Finds room for some of a field's planes. Returns the matrix, the first row and the number of rows.
+    fn place(&mut self, field: usize, from: u32, bits: u32) -> String {
         let matrix = self.filled.iter().position(|filled| filled + bits <= 32).unwrap_or_else(|| {
             self.filled.push(0);
             self.filled.len() - 1
@@ -72,7 +69,7 @@ impl Matrices {
         let at = self.filled[matrix];
         self.filled[matrix] += bits;
         self.loads += &format!(" LOAD({matrix}, {at}, {field}, {from}, {bits})");
-        format!("BITS({matrix}, {at}, {bits})")
+        format!("{matrix}, {at}, {bits}")
     }
 }
 
@@ -81,7 +78,17 @@ impl AggregateKernel {
     pub fn new(program: &Arc<Aggregation>, info: &Info, width: impl Fn(usize) -> u32) -> Result<Self> {
         let (mut matrices, mut constants, mut compute, mut fields) =
             (Matrices::default(), Vec::new(), String::new(), 0..);
-        for (index, node) in program.nodes.iter().enumerate() {
+        let by_planes = program.group.is_none()
+            && program
+                .nodes
+                .iter()
+                .zip(&program.narrow)
+                .all(|(node, &narrow)| narrow && matches!(node, Node::Rank { .. }))
+            && program.slots.iter().all(|slot| matches!(slot.fold, Fold::Count | Fold::Sum(_)));
+        // Each node is a field of its own then.
+        let places = program.columns().enumerate().filter(|_| by_planes);
+        let places: Vec<_> = places.map(|(field, column)| matrices.place(field, 0, width(column).max(1))).collect();
+        for (index, node) in program.nodes.iter().enumerate().filter(|_| !by_planes) {
             let kind = if program.narrow[index] { "uint" } else { "ulong" };
             let mut constant = |value| {
                 constants.push(value);
@@ -116,8 +123,15 @@ impl AggregateKernel {
                 Fold::Max(_) => ("MAX64", 2, true),
                 Fold::FloatSum(_) => ("FLOAT_SUM", 2, true),
             };
-            let value = slot.fold.input().map_or("1".into(), |input| format!("v{input}"));
-            let value = slot.condition.map_or(value.clone(), |condition| format!("HOLDS({condition}) ? {value} : 0"));
+            let value = if by_planes {
+                let rows = slot.condition.map_or("rows".into(), |condition| format!("rows & conditions[{condition}]"));
+                slot.fold
+                    .input()
+                    .map_or(format!("popcount({rows})"), |input| format!("SUM_OF({}, {input}, {rows})", places[input]))
+            } else {
+                let value = slot.fold.input().map_or("1".into(), |input| format!("v{input}"));
+                slot.condition.map_or(value.clone(), |condition| format!("HOLDS({condition}) ? {value} : 0"))
+            };
             slots += &format!(" X({index}, {kind}, {words}, {value})");
             cells.push(Cell { first_word: words, words: size, wide });
             words += size;
@@ -158,9 +172,10 @@ impl AggregateKernel {
             matrices.loads,
             program.conditions.len(),
         );
-        for (name, _) in [("LOCAL_TABLE", copies > 0), ("FLOATS", floats), ("WIDE_ATOMICS", wide_atomics)]
-            .iter()
-            .filter(|(_, on)| *on)
+        for (name, _) in
+            [("BY_PLANES", by_planes), ("LOCAL_TABLE", copies > 0), ("FLOATS", floats), ("WIDE_ATOMICS", wide_atomics)]
+                .iter()
+                .filter(|(_, on)| *on)
         {
             definitions += &format!("#define {name}\n");
         }

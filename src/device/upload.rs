@@ -9,6 +9,9 @@ use crate::column::low_bits;
 use crate::cpu::MANY_TIES;
 use crate::program::{CodeRange, Comparison, RankSet, Relaxed, Step, Test, Tie};
 
+/// As in `cl/values.cl`.
+const LOCAL_CLASS_WORDS: usize = 4096;
+
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Span {
@@ -144,7 +147,7 @@ pub(super) struct Encoded {
 
 impl Upload {
     pub fn new() -> Self {
-        // Offset 0 stands for no table.
+        // Offset 0 stands for no table. The first two words name the class table for local memory.
         Self { words: vec![0; 4], shared: Default::default(), instructions: Vec::new(), has_value_tests: false }
     }
 
@@ -223,19 +226,23 @@ impl Upload {
     ) -> Option<Instruction> {
         let (ranks, table) = (span.facts[column].ranks, set.table());
         let [coarse, fine] =
-            [16, 64].map(|limit| Field::leading(&span.replica, column, limit, (ranks.step, ranks.base as u64)));
+            [32, 64].map(|limit| Field::leading(&span.replica, column, limit, (ranks.step, ranks.base as u64)));
         if fine.count == 0 {
             return None;
         }
         encoded.exact &= fine.slack == 0;
         self.has_value_tests = true;
+        let classes_at = self.push_once(&table.classes);
+        if self.words[0] == 0 && table.classes.len() <= LOCAL_CLASS_WORDS {
+            (self.words[0], self.words[1]) = (classes_at, table.classes.len() as u32);
+        }
         let details = SetDetails {
             coarse,
             fine,
             origin: table.origin,
             shift: table.shift,
-            last_bucket: table.classes.len() as u32 - 1,
-            classes_at: self.push_once(&table.classes),
+            last_bucket: table.last_bucket,
+            classes_at,
             ranges_at: self.push_once(set.ranges()),
             range_count: set.ranges().len() as u32,
             unused: 0,

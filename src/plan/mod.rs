@@ -6,6 +6,7 @@ mod bounds;
 mod changes;
 mod command;
 mod describe;
+mod dynamic;
 mod explain;
 mod fetch;
 mod filter;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -23,6 +24,10 @@ const MAX_INLINED_NODES: usize = 1 << 12;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
+pub(super) fn table_column(schema: &Schema, column: usize) -> Expression {
+    Arc::new(Column::new(schema.field(column).name(), column))
+}
+
 /// One of our scans under nothing but projections.
 pub(super) struct Input<'a> {
     pub scan: &'a BwdScanExec,
@@ -34,11 +39,7 @@ impl<'a> Input<'a> {
     pub fn of(plan: &'a Plan) -> Option<Self> {
         if let Some(scan) = plan.downcast_ref::<BwdScanExec>() {
             let schema = &scan.filter.execution.snapshot.format.schema;
-            let columns = scan
-                .output
-                .projection
-                .iter()
-                .map(|&column| Arc::new(Column::new(schema.field(column).name(), column)) as _);
+            let columns = scan.output.projection.iter().map(|&column| table_column(schema, column));
             return scan.limit.is_none().then(|| Self { scan, columns: columns.collect() });
         } else if let Some(repartition) = plan.downcast_ref::<RepartitionExec>() {
             return Self::of(repartition.input());

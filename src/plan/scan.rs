@@ -3,21 +3,30 @@
 use std::fmt::Formatter;
 use std::sync::{Arc, OnceLock};
 
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::{TreeNodeIterator, TreeNodeRecursion};
 use datafusion::common::{ColumnStatistics, Result, Statistics, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use futures::{StreamExt, stream};
 
-use super::explain::Facts;
+use super::dynamic::DynamicFilters;
+use super::explain::{Facts, sql};
 use super::filter::Filter;
 use super::operator::{debug_by_name, leaf_methods, properties};
-use super::stream::Output;
+use super::stream::{Batches, Output};
+use super::translate::Expression;
 use crate::table::{Selection, Snapshot};
 
 /// Fewer rows than this are not worth a partition of their own.
 const PARTITION_ROWS: usize = 1 << 16;
+
+/// Rows between looks at a dynamic filter that is still changing.
+const STRETCH_ROWS: usize = 1 << 21;
 
 /// Selects rows on codes, and decodes the columns of those alone.
 ///
@@ -31,6 +40,7 @@ pub(super) struct BwdScanExec {
     pub limit: Option<usize>,
     /// Why the aggregate above it is stock's.
     pub stock_aggregate: OnceLock<String>,
+    dynamic: DynamicFilters,
     partitions: Arc<OnceLock<Vec<Selection>>>,
     statistics: Arc<OnceLock<Arc<Statistics>>>,
     properties: Arc<PlanProperties>,
@@ -55,9 +65,29 @@ impl BwdScanExec {
             output: Arc::new(output),
             limit,
             stock_aggregate: OnceLock::new(),
+            dynamic: DynamicFilters::default(),
             partitions: Arc::default(),
             statistics: Arc::default(),
         }
+    }
+
+    fn has_filters(&self) -> bool {
+        !self.filter.is_empty() || !self.dynamic.0.is_empty()
+    }
+
+    /// Reads the dynamic filters when first polled and, while they may change, again before each further stretch of rows.
+    fn following_dynamic_filters(self, selection: Selection, context: Arc<TaskContext>) -> Batches {
+        let mut stretches = selection.split(selection.rows() / STRETCH_ROWS).into_iter();
+        let batches = std::iter::from_fn(move || {
+            let mut stretch = stretches.next()?;
+            if self.dynamic.are_complete() {
+                stretch.0.extend(stretches.by_ref().flat_map(|rest| rest.0));
+            }
+            let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
+            let predicate = filter.predicate.clone().and(self.dynamic.predicate(snapshot, &self.output.projection));
+            Some(self.output.batches(&stretch.rebound(snapshot, &predicate), filter.selection.rows(), false, &context))
+        });
+        stream::iter(batches).flatten().boxed()
     }
 
     fn whole_statistics(&self) -> Statistics {
@@ -75,7 +105,7 @@ impl BwdScanExec {
         };
         // Exact figures would let DataFusion answer COUNT without the filter.
         let rows = self.filter.estimate().min(self.limit.unwrap_or(usize::MAX));
-        let mut statistics = if self.filter.is_empty() && rows == snapshot.rows {
+        let mut statistics = if !self.has_filters() && rows == snapshot.rows {
             whole
         } else {
             Statistics { num_rows: Precision::Inexact(rows), ..whole.to_inexact() }
@@ -101,6 +131,7 @@ impl DisplayAs for BwdScanExec {
         let mut facts = Facts::default();
         facts.list("projection", self.output.schema.fields().iter().map(|field| field.name()));
         self.filter.explain(&mut facts);
+        facts.list("dynamic_filters", self.dynamic.0.iter().map(sql));
         self.limit.inspect(|limit| facts.add("limit", limit));
         facts.place(&self.filter.execution, self.filter.selection.rows_to_test());
         self.stock_aggregate.get().inspect(|why| facts.add("stock_aggregates", format_args!("({why})")));
@@ -109,7 +140,30 @@ impl DisplayAs for BwdScanExec {
 }
 
 impl ExecutionPlan for BwdScanExec {
-    leaf_methods!(no expressions);
+    leaf_methods!();
+
+    /// A dynamic filter is filled in only if some operator shows it here.
+    fn apply_expressions(
+        &self,
+        visit: &mut dyn FnMut(&Expression) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        self.dynamic.0.iter().apply_until_stop(visit)
+    }
+
+    /// Takes dynamic filters as hints, and so reports none as applied.
+    fn handle_child_pushdown_result(
+        &self,
+        _: FilterPushdownPhase,
+        offered: ChildPushdownResult,
+        _: &ConfigOptions,
+    ) -> Result<FilterPushdownPropagation<Arc<dyn ExecutionPlan>>> {
+        let dynamic = self.dynamic.with(offered.parent_filters.iter().map(|offer| &offer.filter));
+        let propagation = FilterPushdownPropagation::all_unsupported(offered);
+        if dynamic.0.len() == self.dynamic.0.len() || self.limit.is_some() {
+            return Ok(propagation);
+        }
+        Ok(propagation.with_updated_node(Arc::new(Self { dynamic, statistics: Arc::default(), ..self.clone() })))
+    }
 
     fn name(&self) -> &str {
         "BwdScanExec"
@@ -127,8 +181,11 @@ impl ExecutionPlan for BwdScanExec {
             .get(partition)
             .cloned()
             .unwrap_or_default();
-        let batches = self.output.batches(&selection, self.filter.selection.rows_to_test(), false, &context);
-        Ok(self.output.stream(batches, self.limit, !self.filter.is_empty(), partition, &context))
+        let batches = match self.dynamic.0[..] {
+            [] => self.output.batches(&selection, self.filter.selection.rows_to_test(), false, &context),
+            _ => self.clone().following_dynamic_filters(selection, Arc::clone(&context)),
+        };
+        Ok(self.output.stream(batches, self.limit, self.has_filters(), partition, &context))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

@@ -19,12 +19,14 @@ pub(crate) struct ClassTable {
     /// The first bucket also stands for all ranks below, and the last for all above.
     pub origin: u64,
     pub shift: u32,
-    pub classes: Vec<u8>,
+    pub last_bucket: u32,
+    /// Two bits for each bucket.
+    pub classes: Vec<u32>,
 }
 
 impl ClassTable {
-    /// Small enough for a first-level cache.
-    const USUAL_BITS: u32 = 15;
+    /// Small enough for a first-level cache, or a work group's local memory.
+    const USUAL_BITS: u32 = 16;
     const MAX_BITS: u32 = 22;
 
     fn new(set: &RankSet) -> Self {
@@ -36,23 +38,30 @@ impl ClassTable {
         let span = edges.last().map_or(0, |last| last + 1 - origin);
         let bits = bits_for(edges.len() as u64 * 16).clamp(Self::USUAL_BITS, Self::MAX_BITS);
         let shift = bits_for(span).saturating_sub(bits);
-        let mut table = Self { origin, shift, classes: vec![Class::Outside as u8; (span >> shift) as usize + 1] };
+        let table = Self { origin, shift, last_bucket: (span >> shift) as u32, classes: Vec::new() };
+        let mut classes = vec![Class::Outside; table.last_bucket as usize + 1];
         for &[first, last] in &set.ranges {
             let buckets = table.bucket(first)..=table.bucket(last);
-            table.classes[buckets].fill(Class::Inside as u8);
+            classes[buckets].fill(Class::Inside);
         }
         for edge in edges {
             let bucket = table.bucket(edge);
             if bucket == table.bucket(edge + 1) {
-                table.classes[bucket] = Class::Mixed as u8;
+                classes[bucket] = Class::Mixed;
             }
         }
-        table
+        let pack = |classes: &[Class]| classes.iter().rev().fold(0, |word, &class| word << 2 | class as u32);
+        Self { classes: classes.chunks(16).map(pack).collect(), ..table }
+    }
+
+    #[inline(always)]
+    pub fn class(&self, bucket: u32) -> u8 {
+        (self.classes[bucket as usize / 16] >> (bucket % 16 * 2) & 3) as u8
     }
 
     #[inline(always)]
     pub fn bucket(&self, rank: u64) -> usize {
-        (rank.saturating_sub(self.origin) >> self.shift).min(self.classes.len() as u64 - 1) as usize
+        (rank.saturating_sub(self.origin) >> self.shift).min(self.last_bucket.into()) as usize
     }
 }
 

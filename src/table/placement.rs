@@ -243,8 +243,11 @@ impl Table {
     }
 }
 
+/// The tables that are on devices or should be. A pass keeps no others alive.
 fn live_tables() -> Vec<Arc<Table>> {
-    TABLES.lock().iter().filter_map(Weak::upgrade).collect()
+    let tables: Vec<_> = TABLES.lock().iter().filter_map(Weak::upgrade).collect();
+    let uses_devices = |state: &State| !state.devices.is_empty() || !state.placed.devices.is_empty();
+    tables.into_iter().filter(|table| uses_devices(&table.placement.state.lock())).collect()
 }
 
 /// A table as one pass sees it.

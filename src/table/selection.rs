@@ -53,6 +53,14 @@ impl Selection {
         Self(parts.collect())
     }
 
+    /// The same rows under a stricter predicate.
+    pub fn rebound(&self, snapshot: &Snapshot, predicate: &Predicate) -> Self {
+        let rebind = |part: &Part| {
+            Some(Part { steps: bind(predicate, snapshot.facts(part.segment), None)?.into(), ..part.clone() })
+        };
+        Self(self.0.iter().filter_map(rebind).collect())
+    }
+
     pub fn rows(&self) -> usize {
         self.0.iter().map(|part| part.rows.len()).sum()
     }

@@ -199,6 +199,7 @@ async fn every_kernel_path_runs() {
         format!("SELECT count(*) FROM t WHERE a IN ({}) OR (a < b AND many < 999)", list.join(", ")),
         "SELECT few, sum(wide), min(many), max(wide), sum(f), count(b) FROM t WHERE a < 2000001 GROUP BY 1 ORDER BY 1"
             .into(),
+        "SELECT sum(many), count(b), sum(few) FILTER (WHERE many > 99) FROM t WHERE a < 2000001".into(),
         "SELECT many, sum(wide) FROM t WHERE a < 200001 GROUP BY 1 ORDER BY 1".into(),
     ];
     for split in ["*=64", "a=7, b=3"] {
