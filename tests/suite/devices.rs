@@ -211,3 +211,18 @@ async fn every_kernel_path_runs() {
         }
     }
 }
+
+/// A lost carry between work items would show only now and then.
+#[tokio::test(flavor = "multi_thread")]
+async fn wide_sums_carry_every_time() {
+    let context = session(on_device());
+    let value = "CAST((value % 3 - 1) * 9000000000000000000 + value AS DECIMAL(38, 0))";
+    let query = "SELECT g, sum(v) FROM t WHERE id > 5 GROUP BY g ORDER BY g";
+    let create = format!("CREATE TABLE t AS SELECT value AS id, value % 2 AS g, {value} AS v FROM range(100000)");
+    let expected = text(&context, &format!("{create}; {query}")).await;
+    text(&context, "SELECT * FROM bwd_decompose('t')").await;
+    for _ in 0..50 {
+        let run = run(&context, query).await;
+        assert_eq!((&run.text(), run.metric("device_rows"), run.has("BwdAggregateExec")), (&expected, 100_000, true));
+    }
+}
