@@ -129,7 +129,7 @@ INLINE Verdict test_values(Step step, global const uint *program, local const ui
     if (wanted && step.kind == SET)
       passing = test_set(AT(Set, step.at), program, classes, planes, stride, word + i, wanted);
     if (wanted && step.kind == COMPARISON)
-      passing = test_comparison(AT(Comparison, step.at), program, planes, stride, word + i);
+      passing = test_comparison(AT(Comparison, step.at), program, planes, stride, word + i, wanted);
     verdict.sure = (Mask)(verdict.sure.yzw, passing.x);
     verdict.maybe = (Mask)(verdict.maybe.yzw, passing.y);
   }

@@ -14,12 +14,13 @@ typedef struct {
   uint classes_at;
   uint ranges_at;
   uint range_count;
-  uint unused;
+  uint keys_at;  // where not 0, the set is these keys, and has no classes or ranges
 } Set;
 
 typedef struct {
   Field sides[2];     // at most 32 planes each
-  uint tables_at[2];  // 0 for none
+  uint keys_at[2];    // 0 for none
+  uint tables_at[2];  // likewise
   ulong negative_zero;
   uint has_negative_zero;
   uint equality;
@@ -51,6 +52,13 @@ INLINE uint search(global const ulong *ranges, uint count, ulong first, ulong la
   return ranges[0] <= first && last <= ranges[1] ? INSIDE : MIXED;
 }
 
+// The same for keys, by counting those in between.
+INLINE uint search_keys(global const uint *program, uint keys_at, ulong first, ulong last) {
+  uint end = last == ULONG_MAX ? AT(Keys, keys_at)->count : position_of(program, keys_at, last + 1);
+  uint members = end - position_of(program, keys_at, first);
+  return members == 0 ? OUTSIDE : members - 1 == last - first ? INSIDE : MIXED;
+}
+
 // A table lookup on the leading planes settles most rows. The others are searched for.
 INLINE uint2 test_set(global const Set *stored, global const uint *program, local const uint *classes,
                       global const uint *planes, uint stride, uint word, uint rows) {
@@ -58,7 +66,14 @@ INLINE uint2 test_set(global const Set *stored, global const uint *program, loca
   uint codes[32], inside = 0, mixed = ~0u;
   load_planes(codes, 0, 0, 32, planes, &stored->coarse, stride, word);
   transpose(codes);
-  if (set.coarse.slack >> set.shift == 0) {
+  if (set.keys_at) {
+    Keys keys = *AT(Keys, set.keys_at);
+    if (!keys.is_sorted && !set.coarse.slack) {
+      mixed = 0;
+      EACH_ROW for (int row = 0; row < 32; row++)
+        if (rows >> row & 1) inside |= has_key(keys, program, set.coarse.offset + codes[row] * set.coarse.scale) << row;
+    }
+  } else if (set.coarse.slack >> set.shift == 0) {
     mixed = 0;
     EACH_ROW for (int row = 0; row < 32; row++) {
       ulong rank = set.coarse.offset + codes[row] * set.coarse.scale;
@@ -75,8 +90,9 @@ INLINE uint2 test_set(global const Set *stored, global const uint *program, loca
     EACH_ROW for (int other = 0; other < 32; other++) code = other == row ? codes[other] : code;
     global const uint *next_plane = planes + set.fine.planes_at + set.coarse.count * stride + word;
     ulong bits = (ulong)code << further | read_row(next_plane, stride, further, row);
-    ulong rank = set.fine.offset + bits * set.fine.scale;
-    uint class = search(AT(ulong, set.ranges_at), set.range_count, rank, add_sat(rank, set.fine.slack));
+    ulong first = set.fine.offset + bits * set.fine.scale, last = add_sat(first, set.fine.slack);
+    uint class = set.keys_at ? search_keys(program, set.keys_at, first, last)
+                             : search(AT(ulong, set.ranges_at), set.range_count, first, last);
     inside |= (class & INSIDE) << row;
     undecided |= class / MIXED << row;
   }
@@ -97,12 +113,23 @@ INLINE ulong2 side_of(Comparison comparison, int side, global const uint *progra
 }
 
 INLINE uint2 test_comparison(global const Comparison *stored, global const uint *program,
-                             global const uint *planes, uint stride, uint word) {
+                             global const uint *planes, uint stride, uint word, uint rows) {
   Comparison comparison = *stored;
   uint codes[2][32];
   UNROLL for (int side = 0; side < 2; side++) {
     load_planes(codes[side], 0, 0, 32, planes, &stored->sides[side], stride, word);
     transpose(codes[side]);
+  }
+  UNROLL for (int side = 0; side < 2; side++) {
+    if (!comparison.keys_at[side]) continue;
+    // A joined column: the key's position stands in for its code from here on.
+    Field *key = comparison.sides + side;
+    EACH_ROW for (int row = 0; row < 32; row++) {
+      ulong rank = key->offset + codes[side][row] * key->scale;
+      codes[side][row] = rows >> row & 1 ? position_of(program, comparison.keys_at[side], rank) : 0;
+    }
+    key->offset = 0;
+    key->scale = 1;
   }
   uint2 passing = 0;
   EACH_ROW for (int row = 0; row < 32; row++) {

@@ -108,14 +108,29 @@ impl Chunk {
         with_offsets!(&self.offsets, offsets => offsets.inner().len())
     }
 
-    /// Each row's key less the base of [`Self::encoding`].
-    pub fn offsets(&self) -> Vec<u64> {
-        with_offsets!(&self.offsets, offsets => offsets.iter().map(|&raw| unbias(raw, self.bias)).collect())
+    /// `None` where the chunks' values span more than 64 bits together.
+    pub fn common_encoding<'a>(chunks: impl IntoIterator<Item = &'a Self>) -> Option<Encoding> {
+        let mut encodings = chunks.into_iter().filter_map(|chunk| chunk.encoding);
+        let first = encodings.next().unwrap_or(Encoding::constant(0));
+        encodings.try_fold(first, Encoding::union)
     }
 
-    /// Appends the rows' codes under `encoding`, a union that includes this chunk's.
+    /// What to add to an offset for its distance from the base of `encoding`.
+    fn shift_to(&self, encoding: &Encoding) -> u64 {
+        self.encoding.map_or(0, |own| (own.base - encoding.base) as u64)
+    }
+
+    /// The rows' codes under `encoding`, a union that includes this chunk's.
+    pub fn codes(&self, encoding: &Encoding) -> Vec<u64> {
+        let (shift, step) = (self.shift_to(encoding), ExactDivisor::new(encoding.step));
+        with_offsets!(&self.offsets, offsets => {
+            offsets.iter().map(|&raw| step.divide(unbias(raw, self.bias).wrapping_add(shift))).collect()
+        })
+    }
+
+    /// Appends what [`Self::codes`] gives.
     pub fn write(&self, encoding: &Encoding, writer: &mut PlanesWriter) {
-        let shift = self.encoding.map_or(0, |own| (own.base - encoding.base) as u64);
+        let shift = self.shift_to(encoding);
         with_offsets!(&self.offsets, offsets => {
             dispatch!(*SIMD, simd => write_codes(simd, offsets, self.bias, shift, encoding.step, writer))
         });

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use arrow_select::dictionary::garbage_collect_dictionary;
 use datafusion::arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BooleanArray, DictionaryArray, UInt16Array, make_array, new_null_array,
+    Array, ArrayData, ArrayRef, AsArray, BooleanArray, DictionaryArray, UInt16Array, UInt64Array, make_array,
+    new_null_array,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{cast, take};
@@ -13,9 +14,11 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::common::ScalarValue;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
+use rayon::prelude::*;
 
 use super::chunk::{Chunk, Integer};
 use super::dictionary::{Dictionary, MAX_STRINGS};
+use super::encoding::ExactDivisor;
 use super::{Encoding, SIMD};
 
 /// How a type's values are stored. Sizes are in bytes.
@@ -41,6 +44,11 @@ impl Layout {
             _ if data_type.is_unsigned_integer() => Self::Unsigned(data_type.primitive_width()?),
             _ => Self::Signed(data_type.primitive_width()?),
         })
+    }
+
+    /// Whether the values are stored as integers, as dates and decimals are too.
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::Signed(_) | Self::Unsigned(_))
     }
 }
 
@@ -145,6 +153,35 @@ fn values_from_keys<S: Simd, T: Integer>(_: S, layout: Layout, keys: impl ExactS
     values.into()
 }
 
+fn integers<T: Integer>(array: &dyn Array) -> ScalarBuffer<T> {
+    let data = array.to_data();
+    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+}
+
+/// The code of each value of an array whose layout is an integer's; NULL where `encoding` has none.
+pub(crate) fn codes_of(array: &dyn Array, encoding: &Encoding) -> UInt64Array {
+    let Some(layout) = Layout::of(array.data_type()).filter(|layout| layout.is_integer()) else {
+        return UInt64Array::new_null(array.len());
+    };
+    let (codes, known) =
+        with_integer!(layout, T => dispatch!(*SIMD, simd => find_codes(simd, &integers::<T>(array), encoding)));
+    UInt64Array::new(codes.into(), NullBuffer::union(array.nulls(), known.as_ref()))
+}
+
+#[simd]
+fn find_codes<S: Simd, T: Integer>(_: S, values: &[T], encoding: &Encoding) -> (Vec<u64>, Option<NullBuffer>) {
+    let (step, keys) = (ExactDivisor::new(encoding.step), encoding.base..=encoding.max_key());
+    let distance = |value: T| value.low_word().wrapping_sub(encoding.base as u64);
+    let is_known = |value: T| value.to_key().is_some_and(|key| keys.contains(&key)) && step.divides(distance(value));
+    let (mut codes, [mut least, mut greatest]) =
+        (vec![0; values.len()], [values.first().copied().unwrap_or_default(); 2]);
+    for (code, &value) in codes.iter_mut().zip(values) {
+        (*code, least, greatest) = (step.divide(distance(value)), least.min(value), greatest.max(value));
+    }
+    let all_known = encoding.step == 1 && is_known(least) && is_known(greatest);
+    (codes, (!all_known).then(|| BooleanBuffer::collect_bool(values.len(), |row| is_known(values[row])).into()))
+}
+
 /// Converts one column of a table.
 pub(crate) struct Codec {
     data_type: DataType,
@@ -177,14 +214,26 @@ impl Codec {
         if let Some(booleans) = array.as_boolean_opt() {
             return Chunk::new(&booleans.values().iter().map(u8::from).collect(), nulls);
         }
-        let data = array.to_data();
         with_integer!(self.layout, T => {
-            let values = ScalarBuffer::<T>::new(data.buffers()[0].clone(), data.offset(), data.len());
+            let values = integers::<T>(array);
             match self.layout {
                 Layout::Float(_) => Chunk::new(&values.iter().map(|&bits| flip_negative(bits)).collect(), nulls),
                 _ => Chunk::new(&values, nulls),
             }
         })
+    }
+
+    /// One encoding for all of `arrays`, and a function from an array's index to its codes.
+    pub fn encode(&self, arrays: &[ArrayRef]) -> Option<(Encoding, impl Fn(usize) -> Vec<u64> + Sync + use<>)> {
+        let chunks: Vec<_> = arrays.par_iter().map(|array| self.chunk(array)).collect::<Option<_>>()?;
+        let encoding = Chunk::common_encoding(&chunks)?;
+        Some((encoding, move |index: usize| chunks[index].codes(&encoding)))
+    }
+
+    /// The values that these codes stand for; `None` gives NULL.
+    pub fn values(&self, encoding: &Encoding, codes: &[Option<u64>]) -> Result<ArrayRef, ArrowError> {
+        let nulls = codes.contains(&None).then(|| codes.iter().map(Option::is_some).collect());
+        self.array(encoding, &codes.iter().map(|code| code.unwrap_or(0)).collect::<Vec<_>>(), nulls)
     }
 
     /// The values of `codes`.

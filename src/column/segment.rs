@@ -139,9 +139,7 @@ impl<'a> Plan<'a> {
     fn new(parts: &[&'a Staged], rows: usize) -> Option<Self> {
         let chunks = parts.iter().map(|part| if let Staged::Chunk(chunk) = part { Some(chunk) } else { None });
         let chunks: Vec<&Chunk> = chunks.collect::<Option<_>>()?;
-        let mut encodings = chunks.iter().filter_map(|chunk| chunk.encoding);
-        let first = encodings.next().unwrap_or(Encoding::constant(0));
-        let encoding = encodings.try_fold(first, Encoding::union)?;
+        let encoding = Chunk::common_encoding(chunks.iter().copied())?;
         let null_count = chunks.iter().filter_map(|chunk| chunk.nulls.as_ref()).map(|nulls| nulls.null_count()).sum();
         Some(Self { chunks, rows, encoding, null_count })
     }
@@ -175,8 +173,8 @@ fn keep_as_arrow(parts: &[&Staged], codec: Option<&Codec>) -> Result<Column, Arr
         arrays.push(match (part, codec) {
             (Staged::Arrow(array), _) => Arc::clone(array),
             (Staged::Chunk(chunk), Some(codec)) => {
-                let base = chunk.encoding.map_or(0, |encoding| encoding.base);
-                codec.array(&Encoding::constant(base), &chunk.offsets(), chunk.nulls.clone())?
+                let encoding = chunk.encoding.unwrap_or(Encoding::constant(0));
+                codec.array(&encoding, &chunk.codes(&encoding), chunk.nulls.clone())?
             }
             _ => return Ok(Column::Unloaded),
         });

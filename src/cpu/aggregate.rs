@@ -93,6 +93,7 @@ impl Aggregator {
                 }
                 Node::Apply(operator, left, right) => operator.apply(&inputs[left], &inputs[right], words),
                 Node::Lookup { input, ref table } => map(words, &inputs[input], |word| table[word as usize].into()),
+                Node::Position { input, ref keys } => map(words, &inputs[input], |word| keys.find(word).0 as u64),
                 Node::Choose { condition, then, otherwise } => {
                     let choices = inputs[then].iter().zip(&inputs[otherwise]);
                     for ((word, flag), (then, otherwise)) in

@@ -6,12 +6,15 @@ use fearless_simd_macros::simd;
 use super::gather::decode_codes;
 use super::{Mask, SegmentView, TILE_ROWS};
 use crate::column::{LINE_ROWS, Line, Planes, SIMD, prefetch};
-use crate::program::{Class, CodeRange, Comparison, RankSet, Step, Test, compare_plane};
+use crate::program::{Class, CodeRange, Comparison, KeySet, RankSet, Step, Test, compare_plane};
 
 const TILE_LINES: usize = TILE_ROWS / LINE_ROWS;
 
 /// With this few lines still tied, memory latency shows, so they are prefetched further ahead.
 const FEW_LINES: u32 = 24;
+
+/// With fewer rows than this left in a line, only theirs are looked up.
+const FEW_ROWS: usize = LINE_ROWS / 3;
 
 /// Clears the rows of `mask` that fail `steps`. Lines without rows are not read.
 pub(crate) fn evaluate(steps: &[Step], segment: SegmentView, mask: &mut Mask) {
@@ -40,6 +43,7 @@ fn evaluate_tile<S: Simd>(simd: S, steps: &[Step], segment: SegmentView, first_l
                     keep_range(simd, &segment.data.coded(*column).planes, *range, first_line, rows)
                 }
                 Test::Set { column, set } => keep_members(simd, segment, *column, set, first_line, rows),
+                Test::Keys { column, set } => keep_keys(simd, segment, *column, set, first_line, rows),
                 Test::Compare(comparison) => keep_compared(simd, segment, comparison, first_line, rows),
             }
         }
@@ -139,6 +143,30 @@ fn keep_members<S: Simd>(
 }
 
 #[simd]
+fn keep_keys<S: Simd>(
+    simd: S,
+    segment: SegmentView,
+    column: usize,
+    set: &KeySet,
+    first_line: usize,
+    rows: &mut [Line],
+) {
+    let (planes, ranks) = (&segment.data.coded(column).planes, segment.facts[column].ranks);
+    let (mut values, mut flags) = ([0; LINE_ROWS], [0; LINE_ROWS]);
+    let rank = |code: u64| code.wrapping_mul(ranks.step).wrapping_add(ranks.base as u64);
+    for (index, line) in rows.iter_mut().enumerate().filter(|(_, line)| !line.is_empty()) {
+        decode_codes(simd, planes, first_line + index, &mut values);
+        if line.count() < FEW_ROWS {
+            line.for_each_row(|row| set.flag_members(&[rank(values[row])], &mut flags[row..]));
+        } else {
+            values.iter_mut().for_each(|value| *value = rank(*value));
+            set.flag_members(&values, &mut flags);
+        }
+        keep_flagged(simd, line, &flags, 1);
+    }
+}
+
+#[simd]
 fn keep_compared<S: Simd>(
     simd: S,
     segment: SegmentView,
@@ -152,6 +180,10 @@ fn keep_compared<S: Simd>(
             decode_codes(simd, &segment.data.coded(operand.column).planes, first_line + index, values);
             let (scale, offset) = operand.on_codes(&segment.facts[operand.column].ranks);
             values.iter_mut().for_each(|value| *value = value.wrapping_mul(scale).wrapping_add(offset));
+            if let Some(keys) = &operand.keys {
+                let ranks = std::mem::replace(values, [0; LINE_ROWS]);
+                line.for_each_row(|row| values[row] = keys.find(ranks[row]).0 as u64);
+            }
             if let Some(table) = &operand.table {
                 values.iter_mut().for_each(|value| *value = table[*value as usize].into());
             }

@@ -4,9 +4,11 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::buffer::ScalarBuffer;
+
 use super::discovery::Info;
 use super::{DeviceError, Result};
-use crate::program::{Aggregation, Fold, Node, Totals};
+use crate::program::{Aggregation, Fold, KeySet, Node, Totals};
 
 /// More bit matrices than this do not fit a work item's registers.
 const MAX_MATRICES: usize = 6;
@@ -21,8 +23,9 @@ const MAX_COPIES: usize = 32;
 #[derive(Clone)]
 pub(super) enum Constant {
     Word(u64),
-    /// Passed as its offset in the upload.
-    Table(Arc<[u32]>),
+    /// Passed as its offset in the upload, as keys are.
+    Table(ScalarBuffer<u32>),
+    Keys(Arc<KeySet>),
 }
 
 /// How one slot lies in the device's table.
@@ -105,7 +108,10 @@ impl AggregateKernel {
                 }
                 Node::Apply(operator, left, right) => format!("{}(v{left}, v{right})", operator.name()),
                 Node::Lookup { input, ref table } => {
-                    format!("LOOKUP({}, v{input})", constant(Constant::Table(Arc::clone(table))))
+                    format!("LOOKUP({}, v{input})", constant(Constant::Table(table.clone())))
+                }
+                Node::Position { input, ref keys } => {
+                    format!("position_of(program, {}, v{input})", constant(Constant::Keys(Arc::clone(keys))))
                 }
                 Node::Choose { condition, then, otherwise } => format!("HOLDS({condition}) ? v{then} : v{otherwise}"),
             };

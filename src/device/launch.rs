@@ -177,7 +177,8 @@ impl Launch {
         let aggregating = kernel.map(|kernel| {
             let constants = kernel.constants.iter().map(|constant| match constant {
                 Constant::Word(word) => *word,
-                Constant::Table(table) => upload.push(table).into(),
+                Constant::Table(table) => upload.push_once(table).into(),
+                Constant::Keys(keys) => upload.keys(keys, true).into(),
             });
             Aggregating { kernel: Arc::clone(kernel), built: None, constants: constants.collect() }
         });
@@ -330,11 +331,12 @@ impl Layout {
         let record_words = 1 + launch.legend.gathered.len();
         let least = bitmaps_at + 2 * tile_words + record_words;
         if least > size {
-            // Fewer rows shrink everything but the table.
-            let room = size.saturating_sub(table_words);
-            return Err(DeviceError::TooLarge(
-                (least - table_words).checked_div(room).map_or(usize::MAX, |times| times + 1),
-            ));
+            // Fewer rows shrink everything but the tables.
+            let fixed = table_words + launch.upload.shared_words;
+            let times = (least - fixed).checked_div(size.saturating_sub(fixed)).map(|times| times + 1);
+            // Each launch uploads the shared tables again, so many small ones would cost more than the CPU.
+            let too_many = |times: &usize| (times - 1) * launch.upload.shared_words > 2 * size;
+            return Err(DeviceError::TooLarge(times.filter(|times| !too_many(times)).unwrap_or(usize::MAX)));
         }
         let bitmap_room = (((size - least) / 2).min(2 * mask_words) / tile_words + 2) * tile_words;
         let records_at = bitmaps_at + bitmap_room;

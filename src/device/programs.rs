@@ -17,6 +17,8 @@ use super::{AggregateKernel, Device, DeviceError, Kind, Result, on_thread};
 use crate::column::SEGMENT_ROWS;
 use crate::program::MAX_NESTING;
 
+const KEYS: &str = include_str!("../../cl/keys.cl");
+
 pub(super) const BUILD_LIMIT: Duration = Duration::from_secs(300);
 /// Built aggregate kernels kept in memory. The disk keeps more.
 const MAX_KERNELS: usize = 256;
@@ -117,7 +119,8 @@ impl Kernels {
             driver,
             &[APPROXIMATE, include_str!("../../cl/gather.cl"), include_str!("../../cl/self_test.cl")],
         )?;
-        let values = build(info, driver, &["#define VALUE_TESTS\n", include_str!("../../cl/values.cl"), APPROXIMATE])?;
+        let values =
+            build(info, driver, &["#define VALUE_TESTS\n", KEYS, include_str!("../../cl/values.cl"), APPROXIMATE])?;
         let ready = |program: &Program, name, words| {
             warm_up(info, driver, program.kernel(name)?, &vec![Argument::Word(0); words])
         };
@@ -165,7 +168,8 @@ impl Device {
     }
 
     fn start_build(&'static self, runtime: &'static Runtime, kernel: &AggregateKernel) -> Building {
-        const SOURCES: [&str; 3] = [
+        const SOURCES: [&str; 4] = [
+            KEYS,
             include_str!("../../cl/arithmetic.cl"),
             include_str!("../../cl/totals.cl"),
             include_str!("../../cl/aggregate.cl"),

@@ -1,13 +1,11 @@
 //! Writes a launch's program in the layout that the kernels read. The structs mirror those in `cl/`.
 
-use std::sync::Arc;
-
 use bytemuck::{Pod, Zeroable};
 
 use super::{DeviceSpan, Replica};
 use crate::column::low_bits;
 use crate::cpu::MANY_TIES;
-use crate::program::{CodeRange, Comparison, RankSet, Relaxed, Step, Test, Tie};
+use crate::program::{CodeRange, Comparison, KeySet, Members, RankSet, Relaxed, Step, Test, Tie};
 
 /// As in `cl/values.cl`.
 const LOCAL_CLASS_WORDS: usize = 4096;
@@ -70,6 +68,19 @@ struct SetDetails {
     classes_at: u32,
     ranges_at: u32,
     range_count: u32,
+    keys_at: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Keys {
+    first: u64,
+    last: u64,
+    shift: u32,
+    count: u32,
+    starts_at: u32,
+    members_at: u32,
+    is_sorted: u32,
     unused: u32,
 }
 
@@ -77,6 +88,7 @@ struct SetDetails {
 #[repr(C)]
 struct ComparisonDetails {
     sides: [Field; 2],
+    keys_at: [u32; 2],
     tables_at: [u32; 2],
     negative_zero: u64,
     has_negative_zero: u32,
@@ -132,6 +144,7 @@ pub(super) struct Upload {
     pub words: Vec<u32>,
     /// Tables that several segments share, by their address on the host.
     shared: datafusion::common::HashMap<usize, u32>,
+    pub shared_words: usize,
     instructions: Vec<Instruction>,
     pub has_value_tests: bool,
 }
@@ -148,7 +161,13 @@ pub(super) struct Encoded {
 impl Upload {
     pub fn new() -> Self {
         // Offset 0 stands for no table. The first two words name the class table for local memory.
-        Self { words: vec![0; 4], shared: Default::default(), instructions: Vec::new(), has_value_tests: false }
+        Self {
+            words: vec![0; 4],
+            shared: Default::default(),
+            shared_words: 0,
+            instructions: Vec::new(),
+            has_value_tests: false,
+        }
     }
 
     /// Appends `items`, aligned for any type of the kernels, and returns their offset.
@@ -159,11 +178,33 @@ impl Upload {
         at as u32
     }
 
-    fn push_once<T: Pod>(&mut self, items: &[T]) -> u32 {
-        let address = items.as_ptr().addr();
+    /// As [`Self::push`], for a table that outlives the upload and is not empty.
+    pub fn push_once<T: Pod>(&mut self, items: &[T]) -> u32 {
+        let (address, before) = (items.as_ptr().addr(), self.words.len());
         let at = self.shared.get(&address).copied().unwrap_or_else(|| self.push(items));
         self.shared.insert(address, at);
+        self.shared_words += self.words.len() - before;
         at
+    }
+
+    /// Appends a set of keys. A bitmap that is only tested needs no `positions`.
+    pub fn keys(&mut self, set: &KeySet, positions: bool) -> u32 {
+        let (members_at, is_sorted) = match &set.members {
+            Members::Bits(words) => (self.push_once(words), false),
+            Members::Sorted(keys) => (if keys.is_empty() { 0 } else { self.push_once(keys) }, true),
+        };
+        let starts_at = if positions || is_sorted { self.push_once(&set.starts) } else { 0 };
+        let (KeySet { first, last, shift, .. }, count, is_sorted) = (set, set.count() as u32, is_sorted.into());
+        self.push(&[Keys {
+            first: *first,
+            last: *last,
+            shift: *shift,
+            count,
+            starts_at,
+            members_at,
+            is_sorted,
+            unused: 0,
+        }])
     }
 
     /// Relaxes `steps` to the span's replica. `None` stands for steps that no row passes.
@@ -211,20 +252,26 @@ impl Upload {
                 }
                 Some(Instruction::range(held.planes_at, relaxed, tie))
             }
-            Test::Set { column, ref set } => self.set(span, column, set, encoded),
+            Test::Set { column, ref set } => {
+                self.look_up(span, column, encoded, |upload, details| upload.describe_set(set, details))
+            }
+            Test::Keys { column, ref set } => self.look_up(span, column, encoded, |upload, details| {
+                details.keys_at = upload.keys(set, details.coarse.slack > 0);
+            }),
             Test::Compare(ref comparison) => self.comparison(span, comparison, encoded),
         };
         details.unwrap_or(Instruction::of(Instruction::UNKNOWN, 0))
     }
 
-    fn set(
+    /// A test of each row's rank against the set that `describe` adds.
+    fn look_up(
         &mut self,
         span: &DeviceSpan,
         column: usize,
-        set: &Arc<RankSet>,
         encoded: &mut Encoded,
+        describe: impl FnOnce(&mut Self, &mut SetDetails),
     ) -> Option<Instruction> {
-        let (ranks, table) = (span.facts[column].ranks, set.table());
+        let ranks = span.facts[column].ranks;
         let [coarse, fine] =
             [32, 64].map(|limit| Field::leading(&span.replica, column, limit, (ranks.step, ranks.base as u64)));
         if fine.count == 0 {
@@ -232,22 +279,19 @@ impl Upload {
         }
         encoded.exact &= fine.slack == 0;
         self.has_value_tests = true;
-        let classes_at = self.push_once(&table.classes);
-        if self.words[0] == 0 && table.classes.len() <= LOCAL_CLASS_WORDS {
-            (self.words[0], self.words[1]) = (classes_at, table.classes.len() as u32);
-        }
-        let details = SetDetails {
-            coarse,
-            fine,
-            origin: table.origin,
-            shift: table.shift,
-            last_bucket: table.last_bucket,
-            classes_at,
-            ranges_at: self.push_once(set.ranges()),
-            range_count: set.ranges().len() as u32,
-            unused: 0,
-        };
+        let mut details = SetDetails { coarse, fine, ..Zeroable::zeroed() };
+        describe(self, &mut details);
         Some(Instruction::of(Instruction::SET, self.push(&[details])))
+    }
+
+    fn describe_set(&mut self, set: &RankSet, details: &mut SetDetails) {
+        let table = set.table();
+        (details.origin, details.shift, details.last_bucket) = (table.origin, table.shift, table.last_bucket);
+        details.classes_at = self.push_once(&table.classes);
+        (details.ranges_at, details.range_count) = (self.push_once(set.ranges()), set.ranges().len() as u32);
+        if self.words[0] == 0 && table.classes.len() <= LOCAL_CLASS_WORDS {
+            (self.words[0], self.words[1]) = (details.classes_at, table.classes.len() as u32);
+        }
     }
 
     fn comparison(&mut self, span: &DeviceSpan, comparison: &Comparison, encoded: &mut Encoded) -> Option<Instruction> {
@@ -265,6 +309,7 @@ impl Upload {
             }
             encoded.exact &= field.slack == 0;
             details.sides[side] = field;
+            details.keys_at[side] = operand.keys.as_ref().map_or(0, |keys| self.keys(keys, true));
             details.tables_at[side] = operand.table.as_ref().map_or(0, |table| self.push_once(table));
         }
         self.has_value_tests = true;

@@ -47,13 +47,14 @@ fn only_counts(program: &Aggregation) -> bool {
 impl BwdAggregateExec {
     /// `schema` has the keys and then the aggregates.
     pub fn new(
-        filter: &Arc<Filter>,
+        filter: Arc<Filter>,
+        scope: Scope,
+        expected_rows: usize,
         keys: &[Expression],
         calls: &[AggregateCall],
         schema: SchemaRef,
     ) -> Translated<Self> {
-        let scope = Scope { snapshot: &filter.execution.snapshot };
-        let grouped = Arc::new(Grouped::new(scope, keys, calls, filter.selection.rows())?);
+        let grouped = Arc::new(Grouped::new(scope, keys, calls, expected_rows)?);
         let order = |call: &AggregateCall| {
             let function = Function::of(call.stock.fun())
                 .ok()
@@ -65,7 +66,7 @@ impl BwdAggregateExec {
             })
         };
         let extremes = calls.iter().map(order).collect::<Option<_>>().filter(|_| keys.is_empty());
-        Ok(Self { filter: Arc::clone(filter), grouped, extremes, properties: properties(schema, 1) })
+        Ok(Self { filter, grouped, extremes, properties: properties(schema, 1) })
     }
 
     /// The rows to aggregate. For extremes, thresholds leave only candidates.
@@ -116,10 +117,8 @@ impl BwdAggregateExec {
 
 impl DisplayAs for BwdAggregateExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut Formatter) -> std::fmt::Result {
-        let (mut facts, schema) = (Facts::default(), self.schema());
-        let (keys, aggregates) = schema.fields().split_at(self.grouped.key_count());
-        facts.list("keys", keys.iter().map(|field| field.name()));
-        facts.list("aggregates", aggregates.iter().map(|field| field.name()));
+        let mut facts = Facts::default();
+        facts.aggregation(&self.schema(), self.grouped.key_count());
         self.filter.explain(&mut facts);
         let (counts, selection) =
             (self.grouped.programs.iter().all(|program| only_counts(program)), &self.filter.selection);

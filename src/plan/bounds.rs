@@ -13,7 +13,7 @@ use datafusion::optimizer::simplify_expressions::{ExprSimplifier, SimplifyContex
 use datafusion::physical_plan::empty::EmptyExec;
 
 use super::filter::Filter;
-use super::rule::Input;
+use super::input::Input;
 use super::translate::{Bounding, Bounds, Expression, Function, Refusal, Scope, Translated, refuse, translate_filter};
 use crate::column::low_bits;
 use crate::program::Predicate;
@@ -120,7 +120,7 @@ impl Call {
             _ => return Ok(Ok((None, Some("the result is NULL")))),
         };
         let Filter { execution, predicate, leftovers, .. } = &*input.scan.filter;
-        let (snapshot, scope) = (&execution.snapshot, Scope { snapshot: &execution.snapshot });
+        let (snapshot, scope) = (&execution.snapshot, Scope::of(&execution.snapshot));
         input.scan.filter.begin()?;
         let approximations = execution.table.approximations(snapshot);
         let slack = |column: usize| {

@@ -10,8 +10,8 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::physical_expr::create_physical_expr;
 
 use super::explain::{Facts, sql};
-use super::translate::{Expression, Refusal, Scope, translate_filter};
-use crate::program::Predicate;
+use super::translate::{Expression, Refusal, Scope, Translated, refuse, translate_filter};
+use crate::program::{MAX_NESTING, Predicate};
 use crate::table::{Execution, Selection, Use};
 
 pub(super) fn physical(expr: &Expr, schema: &DFSchema, props: &ExecutionProps) -> Result<Expression> {
@@ -34,6 +34,7 @@ pub(super) struct Filter {
     pub predicate: Predicate,
     pub selection: Selection,
     pub leftovers: Vec<Leftover>,
+    has_joins: bool,
 }
 
 impl Filter {
@@ -41,7 +42,7 @@ impl Filter {
         let (mut translated, mut parts, mut leftovers) = (Vec::new(), Vec::new(), Vec::new());
         for logical in filters.iter().flat_map(split_conjunction) {
             let expr = physical(logical, schema, props)?;
-            match translate_filter(Scope { snapshot: &execution.snapshot }, &expr) {
+            match translate_filter(Scope::of(&execution.snapshot), &expr) {
                 Ok(predicate) => {
                     parts.push(predicate);
                     translated.push(expr);
@@ -51,11 +52,21 @@ impl Filter {
         }
         let predicate = Predicate::all(parts);
         let selection = Selection::new(&execution.snapshot, &predicate);
-        Ok(Self { execution, translated, predicate, selection, leftovers })
+        Ok(Self { execution, translated, predicate, selection, leftovers, has_joins: false })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.translated.is_empty() && self.leftovers.is_empty()
+        self.translated.is_empty() && self.leftovers.is_empty() && !self.has_joins
+    }
+
+    /// This filter and what the table's joins ask of its rows.
+    pub fn joined(&self, joins: Predicate) -> Translated<Self> {
+        if joins.nesting() > MAX_NESTING {
+            return refuse("a condition is nested too deeply");
+        }
+        let predicate = self.predicate.clone().and(joins);
+        let selection = Selection::new(&self.execution.snapshot, &predicate);
+        Ok(Self { predicate, selection, has_joins: true, ..self.clone() })
     }
 
     /// The rows that also meet `more`.
@@ -70,6 +81,11 @@ impl Filter {
         (translated * if self.leftovers.is_empty() { 1.0 } else { 0.2 }).ceil() as usize
     }
 
+    /// As [`Self::estimate`], but allowing for skew, which makes that far too low.
+    pub fn expected_rows(&self) -> usize {
+        self.estimate().max(self.selection.rows() / 32)
+    }
+
     /// Called when execution starts: enforces `bwd.require_device`, and tells placement of the columns.
     pub fn begin(&self) -> Result<()> {
         self.predicate.for_each_column(&mut |column| self.execution.table.note_use(column, Use::Filtered));
@@ -77,7 +93,7 @@ impl Filter {
             _ if self.is_empty() => Ok(()),
             (Err(why), _) => self.execution.allow_cpu(&why),
             (_, Some(Leftover { expr, why, .. }))
-                if self.translated.is_empty() && self.execution.options.require_device =>
+                if self.translated.is_empty() && !self.has_joins && self.execution.options.require_device =>
             {
                 self.execution.allow_cpu(&format!("{} is left to stock, as {why}", sql(expr)))
             }

@@ -3,9 +3,17 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Statistics;
 use datafusion::physical_expr::EquivalenceProperties;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
-use datafusion::physical_plan::{Partitioning, PlanProperties};
+use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
+use datafusion::physical_plan::{ExecutionPlan, Partitioning, PlanProperties};
+
+pub(crate) type Plan = Arc<dyn ExecutionPlan>;
+
+pub(super) fn statistics(plan: &Plan) -> Option<Arc<Statistics>> {
+    StatisticsContext::new().compute(&**plan, &StatisticsArgs::new()).ok()
+}
 
 pub(super) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProperties> {
     let properties = PlanProperties::new(

@@ -1,64 +1,22 @@
-//! The physical optimizer rule that fuses aggregates and top-k sorts with the scan beneath them.
+//! The physical optimizer rule that fuses joins, aggregates and top-k sorts with the scan beneath them.
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
-use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::aggregate::BwdAggregateExec;
+use super::input::Input;
+use super::join::{BwdJoinExec, Top};
+use super::operator::Plan;
 use super::scan::BwdScanExec;
 use super::top_k::{BwdTopKExec, MAX_K};
-use super::translate::{AggregateCall, Expression, Refusal, Scope, Translated, refuse, substitute};
+use super::translate::{AggregateCall, Refusal, Scope, Translated, refuse};
 use crate::cpu::Order;
-
-const MAX_INLINED_NODES: usize = 1 << 12;
-
-type Plan = Arc<dyn ExecutionPlan>;
-
-pub(super) fn table_column(schema: &Schema, column: usize) -> Expression {
-    Arc::new(Column::new(schema.field(column).name(), column))
-}
-
-/// One of our scans under nothing but projections.
-pub(super) struct Input<'a> {
-    pub scan: &'a BwdScanExec,
-    /// The topmost projection's columns, in terms of the table's.
-    columns: Vec<Expression>,
-}
-
-impl<'a> Input<'a> {
-    pub fn of(plan: &'a Plan) -> Option<Self> {
-        if let Some(scan) = plan.downcast_ref::<BwdScanExec>() {
-            let schema = &scan.filter.execution.snapshot.format.schema;
-            let columns = scan.output.projection.iter().map(|&column| table_column(schema, column));
-            return scan.limit.is_none().then(|| Self { scan, columns: columns.collect() });
-        } else if let Some(repartition) = plan.downcast_ref::<RepartitionExec>() {
-            return Self::of(repartition.input());
-        }
-        let projection = plan.downcast_ref::<ProjectionExec>()?;
-        let input = Self::of(projection.input())?;
-        let columns: Vec<_> =
-            projection.expr().iter().map(|column| input.resolve(&column.expr)).collect::<Result<_>>().ok()?;
-        // Chained projections can double an expression each time.
-        let mut nodes = 0..MAX_INLINED_NODES;
-        let too_large = columns.iter().any(|column| column.exists(|_| Ok(nodes.next().is_none())).unwrap_or(true));
-        (!too_large).then_some(Self { columns, ..input })
-    }
-
-    /// An expression over this input, in terms of the table's columns.
-    pub fn resolve(&self, expr: &Expression) -> Result<Expression> {
-        substitute(expr, |column| Arc::clone(&self.columns[column]))
-    }
-}
 
 /// It runs before `EnsureRequirements`, while the two halves of an aggregate still touch.
 #[derive(Debug)]
@@ -66,10 +24,12 @@ pub(crate) struct FuseOperators;
 
 impl PhysicalOptimizerRule for FuseOperators {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
+        // From the top, so that each pass takes in as much as it can.
         let fuse = |plan: Plan| {
-            Ok(fuse_aggregate(&plan).or_else(|| fuse_top_k(&plan)).map_or(Transformed::no(plan), Transformed::yes))
+            let fused = fuse_aggregate(&plan).or_else(|| fuse_top_k(&plan)).or_else(|| fuse_filtering_joins(&plan));
+            Ok(fused.map_or(Transformed::no(plan), Transformed::yes))
         };
-        Ok(plan.transform_up(fuse)?.data)
+        Ok(plan.transform_down(fuse)?.data)
     }
 
     fn name(&self) -> &str {
@@ -86,9 +46,10 @@ fn fuse_aggregate(plan: &Plan) -> Option<Plan> {
         .downcast_ref::<AggregateExec>()
         .filter(|last| matches!(last.mode(), AggregateMode::Final | AggregateMode::FinalPartitioned))?;
     let first = last.input().downcast_ref::<AggregateExec>().filter(|first| *first.mode() == AggregateMode::Partial)?;
-    let input = Input::of(first.input())?;
-    let fused = || -> Translated<_> {
-        if !input.scan.filter.leftovers.is_empty() {
+    let input = Input::find(first.input(), true)?;
+    let scan = input.scan;
+    let fused = || -> Translated<Plan> {
+        if !scan.filter.leftovers.is_empty() {
             return refuse("a filter is left to stock");
         } else if first.group_expr().has_grouping_set() {
             return refuse("it has grouping sets");
@@ -103,16 +64,34 @@ fn fuse_aggregate(plan: &Plan) -> Option<Plan> {
                 filter: filter.as_ref().map(|filter| input.resolve(filter)).transpose()?,
             })
         });
-        BwdAggregateExec::new(&input.scan.filter, &keys, &calls.collect::<Result<Vec<_>>>()?, plan.schema())
+        let calls = calls.collect::<Result<Vec<_>>>()?;
+        if !input.dimensions.is_empty() {
+            return BwdJoinExec::plan(plan, input, Top::Aggregate { keys, calls });
+        }
+        let (filter, scope) = (&scan.filter, Scope::of(&scan.filter.execution.snapshot));
+        Ok(Arc::new(BwdAggregateExec::new(
+            Arc::clone(filter),
+            scope,
+            filter.expected_rows(),
+            &keys,
+            &calls,
+            plan.schema(),
+        )?))
     };
-    fused().map(|fused| Arc::new(fused) as _).map_err(|Refusal(why)| input.scan.stock_aggregate.set(why)).ok()
+    fused().map_err(|Refusal(why)| scan.stock_aggregate.set(why)).ok()
+}
+
+fn fuse_filtering_joins(plan: &Plan) -> Option<Plan> {
+    let input = Input::joined(plan)?;
+    let top = Top::rows(&input)?;
+    BwdJoinExec::plan(plan, input, top).ok()
 }
 
 fn fuse_top_k(plan: &Plan) -> Option<Plan> {
     let sort = plan.downcast_ref::<SortExec>()?;
     let k = sort.fetch().filter(|k| (1..=MAX_K).contains(k))?;
     let input = Input::of(sort.input()).filter(|input| input.scan.filter.leftovers.is_empty())?;
-    let scope = Scope { snapshot: &input.scan.filter.execution.snapshot };
+    let scope = Scope::of(&input.scan.filter.execution.snapshot);
     let orders = sort.expr().iter().map_while(|key| {
         let column = scope.ordered_column(&input.resolve(&key.expr).ok()?)?;
         Some(Order { column, descending: key.options.descending, nulls_first: key.options.nulls_first })

@@ -14,12 +14,15 @@ use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::{StreamExt, stream};
 
-use super::dynamic::DynamicFilters;
+use super::dynamic::DynamicFilter;
 use super::explain::{Facts, sql};
 use super::filter::Filter;
+use super::input::table_column;
 use super::operator::{debug_by_name, leaf_methods, properties};
 use super::stream::{Batches, Output};
-use super::translate::Expression;
+use super::translate::{Expression, substitute};
+use crate::column::Layout;
+use crate::program::Predicate;
 use crate::table::{Selection, Snapshot};
 
 /// Fewer rows than this are not worth a partition of their own.
@@ -40,7 +43,8 @@ pub(super) struct BwdScanExec {
     pub limit: Option<usize>,
     /// Why the aggregate above it is stock's.
     pub stock_aggregate: OnceLock<String>,
-    dynamic: DynamicFilters,
+    /// Those that were offered, confirmed or not.
+    pub dynamic: Vec<Arc<DynamicFilter>>,
     partitions: Arc<OnceLock<Vec<Selection>>>,
     statistics: Arc<OnceLock<Arc<Statistics>>>,
     properties: Arc<PlanProperties>,
@@ -54,7 +58,7 @@ pub(super) fn partition_count(filter: &Filter) -> usize {
 }
 
 impl BwdScanExec {
-    pub fn new(filter: Filter, output: Output, limit: Option<usize>) -> Self {
+    pub fn new(filter: Filter, output: Arc<Output>, limit: Option<usize>) -> Self {
         let first_rows_do = filter.is_empty() && limit.is_some_and(|limit| limit <= PARTITION_ROWS);
         Self {
             properties: properties(
@@ -62,17 +66,56 @@ impl BwdScanExec {
                 if first_rows_do { 1 } else { partition_count(&filter) },
             ),
             filter: Arc::new(filter),
-            output: Arc::new(output),
+            output,
             limit,
             stock_aggregate: OnceLock::new(),
-            dynamic: DynamicFilters::default(),
+            dynamic: Vec::new(),
             partitions: Arc::default(),
             statistics: Arc::default(),
         }
     }
 
+    /// The same rows with other columns of the table.
+    pub fn projected(&self, projection: Vec<usize>) -> Result<Self> {
+        let output = Arc::new(self.output.projected(&self.filter, projection)?);
+        let scan = Self::new(Filter::clone(&self.filter), output, self.limit);
+        Ok(Self { stock_aggregate: self.stock_aggregate.clone(), ..scan })
+    }
+
+    /// The same columns of fewer rows.
+    pub fn with_filter(&self, filter: Filter) -> Self {
+        Self { dynamic: self.dynamic.clone(), ..Self::new(filter, Arc::clone(&self.output), self.limit) }
+    }
+
+    /// This scan with the dynamic filters among those `offered`, if there are any.
+    pub fn taking(&self, offered: &ChildPushdownResult) -> Option<Self> {
+        let mut dynamic = self.dynamic.clone();
+        dynamic.extend(offered.parent_filters.iter().filter_map(|offer| DynamicFilter::new(&offer.filter)));
+        (dynamic.len() > self.dynamic.len() && self.limit.is_none()).then(|| Self {
+            dynamic,
+            statistics: Arc::default(),
+            ..self.clone()
+        })
+    }
+
+    /// An expression over the output, in terms of the table's columns.
+    pub fn on_table(&self, expr: &Expression) -> Result<Expression> {
+        let schema = &self.filter.execution.snapshot.format.schema;
+        substitute(expr, |column| table_column(schema, self.output.projection[column]))
+    }
+
+    pub fn explain_output(&self, facts: &mut Facts) {
+        facts.list("projection", self.output.schema.fields().iter().map(|field| field.name()));
+        facts.list("dynamic_filters", self.dynamic_filters().map(|filter| sql(&filter.expr)));
+        self.stock_aggregate.get().inspect(|why| facts.add("stock_aggregates", format_args!("({why})")));
+    }
+
+    fn dynamic_filters(&self) -> impl Iterator<Item = &Arc<DynamicFilter>> {
+        self.dynamic.iter().filter(|filter| filter.is_confirmed())
+    }
+
     fn has_filters(&self) -> bool {
-        !self.filter.is_empty() || !self.dynamic.0.is_empty()
+        !self.filter.is_empty() || !self.dynamic.is_empty()
     }
 
     /// Reads the dynamic filters when first polled and, while they may change, again before each further stretch of rows.
@@ -80,11 +123,12 @@ impl BwdScanExec {
         let mut stretches = selection.split(selection.rows() / STRETCH_ROWS).into_iter();
         let batches = std::iter::from_fn(move || {
             let mut stretch = stretches.next()?;
-            if self.dynamic.are_complete() {
+            if self.dynamic_filters().all(|filter| filter.is_complete()) {
                 stretch.0.extend(stretches.by_ref().flat_map(|rest| rest.0));
             }
             let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
-            let predicate = filter.predicate.clone().and(self.dynamic.predicate(snapshot, &self.output.projection));
+            let dynamic = self.dynamic_filters().map(|dynamic| dynamic.predicate(&self));
+            let predicate = Predicate::all([filter.predicate.clone()].into_iter().chain(dynamic));
             Some(self.output.batches(&stretch.rebound(snapshot, &predicate), filter.selection.rows(), false, &context))
         });
         stream::iter(batches).flatten().boxed()
@@ -120,7 +164,12 @@ impl BwdScanExec {
 /// Bounds are left out: DataFusion carries them through casts that do not keep the order, and its
 /// interval arithmetic fails on some.
 fn column_statistics(snapshot: &Snapshot, column: usize) -> Option<ColumnStatistics> {
-    let (summary, domain) = (&snapshot.columns[column], snapshot.columns[column].domain.ok()?);
+    let (summary, format) = (&snapshot.columns[column], &snapshot.format);
+    let Ok(domain) = summary.domain else {
+        let is_free_text = !format.off[column] && Layout::of(format.schema.field(column).data_type())? == Layout::Text;
+        return is_free_text
+            .then(|| ColumnStatistics::default().with_distinct_count(Precision::Inexact(snapshot.rows)));
+    };
     let distinct = domain.max_code.saturating_add(1).min((snapshot.rows - summary.null_count) as u64);
     let statistics = ColumnStatistics::new_unknown().with_null_count(Precision::Exact(summary.null_count));
     Some(statistics.with_distinct_count(Precision::Inexact(distinct as usize)))
@@ -129,12 +178,10 @@ fn column_statistics(snapshot: &Snapshot, column: usize) -> Option<ColumnStatist
 impl DisplayAs for BwdScanExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut Formatter) -> std::fmt::Result {
         let mut facts = Facts::default();
-        facts.list("projection", self.output.schema.fields().iter().map(|field| field.name()));
+        self.explain_output(&mut facts);
         self.filter.explain(&mut facts);
-        facts.list("dynamic_filters", self.dynamic.0.iter().map(sql));
         self.limit.inspect(|limit| facts.add("limit", limit));
         facts.place(&self.filter.execution, self.filter.selection.rows_to_test());
-        self.stock_aggregate.get().inspect(|why| facts.add("stock_aggregates", format_args!("({why})")));
         facts.write(self.name(), format, f)
     }
 }
@@ -147,7 +194,7 @@ impl ExecutionPlan for BwdScanExec {
         &self,
         visit: &mut dyn FnMut(&Expression) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        self.dynamic.0.iter().apply_until_stop(visit)
+        self.dynamic.iter().map(|filter| &filter.expr).apply_until_stop(visit)
     }
 
     /// Takes dynamic filters as hints, and so reports none as applied.
@@ -157,12 +204,8 @@ impl ExecutionPlan for BwdScanExec {
         offered: ChildPushdownResult,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Arc<dyn ExecutionPlan>>> {
-        let dynamic = self.dynamic.with(offered.parent_filters.iter().map(|offer| &offer.filter));
-        let propagation = FilterPushdownPropagation::all_unsupported(offered);
-        if dynamic.0.len() == self.dynamic.0.len() || self.limit.is_some() {
-            return Ok(propagation);
-        }
-        Ok(propagation.with_updated_node(Arc::new(Self { dynamic, statistics: Arc::default(), ..self.clone() })))
+        let updated_node = self.taking(&offered).map(|scan| Arc::new(scan) as _);
+        Ok(FilterPushdownPropagation { updated_node, ..FilterPushdownPropagation::all_unsupported(offered) })
     }
 
     fn name(&self) -> &str {
@@ -181,8 +224,8 @@ impl ExecutionPlan for BwdScanExec {
             .get(partition)
             .cloned()
             .unwrap_or_default();
-        let batches = match self.dynamic.0[..] {
-            [] => self.output.batches(&selection, self.filter.selection.rows_to_test(), false, &context),
+        let batches = match self.dynamic_filters().next() {
+            None => self.output.batches(&selection, self.filter.selection.rows_to_test(), false, &context),
             _ => self.clone().following_dynamic_filters(selection, Arc::clone(&context)),
         };
         Ok(self.output.stream(batches, self.limit, self.has_filters(), partition, &context))

@@ -35,6 +35,8 @@ pub(super) struct Output {
     reader: BatchReader,
     fetcher: Option<Fetcher>,
     leftovers: Vec<Expression>,
+    files: Option<FileReader>,
+    props: ExecutionProps,
 }
 
 impl Output {
@@ -70,7 +72,14 @@ impl Output {
             reader: BatchReader::new(format, columns)?,
             fetcher: fetcher.transpose()?,
             leftovers,
+            files: files.cloned(),
+            props: props.clone(),
         })
+    }
+
+    /// The same rows with other columns.
+    pub fn projected(&self, filter: &Filter, projection: Vec<usize>) -> Result<Self> {
+        Self::new(filter, projection, self.files.as_ref(), &self.props)
     }
 
     /// The matching rows of `selection`, in order. `whole` and `few` are as in [`Execution::select`].

@@ -267,7 +267,7 @@ impl BwdTable {
     ) -> Result<BwdScanExec> {
         let filter = Filter::new(execution, filters, &self.0.schema, props)?;
         let output = Output::new(&filter, projection, self.0.files.as_ref().map(|files| &files.reader), props)?;
-        Ok(BwdScanExec::new(filter, output, limit))
+        Ok(BwdScanExec::new(filter, Arc::new(output), limit))
     }
 
     /// A scan without a session.

@@ -6,7 +6,9 @@
 
 use std::sync::Arc;
 
-use super::Predicate;
+use datafusion::arrow::buffer::ScalarBuffer;
+
+use super::{KeySet, Predicate};
 use crate::column::{float_from_key, float_key};
 
 /// A position in [`Aggregation::nodes`].
@@ -66,7 +68,8 @@ pub(crate) enum Node {
     Constant(u64),
     Affine { input: NodeId, scale: u64, offset: u64 },
     Apply(Operator, NodeId, NodeId),
-    Lookup { input: NodeId, table: Arc<[u32]> },
+    Lookup { input: NodeId, table: ScalarBuffer<u32> },
+    Position { input: NodeId, keys: Arc<KeySet> },
     Choose { condition: usize, then: NodeId, otherwise: NodeId },
 }
 
@@ -74,7 +77,9 @@ impl Node {
     pub fn inputs_mut(&mut self) -> impl Iterator<Item = &mut NodeId> {
         let inputs = match self {
             Self::Rank { .. } | Self::Constant(_) => [None, None],
-            Self::Affine { input, .. } | Self::Lookup { input, .. } => [Some(input), None],
+            Self::Affine { input, .. } | Self::Lookup { input, .. } | Self::Position { input, .. } => {
+                [Some(input), None]
+            }
             Self::Apply(_, a, b) | Self::Choose { then: a, otherwise: b, .. } => [Some(a), Some(b)],
         };
         inputs.into_iter().flatten()

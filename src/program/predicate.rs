@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use std::ops::Not;
 use std::sync::Arc;
 
-use super::RankSet;
+use datafusion::arrow::buffer::ScalarBuffer;
+
+use super::{KeySet, RankSet};
 use crate::column::Encoding;
 
 /// The deepest alternation of AND and OR. It sizes a stack in the kernels.
@@ -19,8 +21,10 @@ pub(crate) struct Operand {
     pub column: usize,
     pub scale: u64,
     pub offset: u64,
+    /// For a column of a joined table: the position among these keys is what `table` maps.
+    pub keys: Option<Arc<KeySet>>,
     /// Applied last. Strings need it, as their ranks are not in order.
-    pub table: Option<Arc<[u32]>>,
+    pub table: Option<ScalarBuffer<u32>>,
 }
 
 impl Operand {
@@ -44,6 +48,11 @@ pub(crate) enum Predicate {
     Member {
         column: usize,
         set: Arc<RankSet>,
+    },
+    /// Like a comparison, it says nothing of NULLs.
+    Keys {
+        column: usize,
+        set: Arc<KeySet>,
     },
     Compare(Arc<Comparison>),
     /// A conjunction, true when empty.
@@ -75,6 +84,8 @@ impl Predicate {
         let mut members: Vec<_> = sets.into_iter().map(|(column, sets)| (column, intersection(sets))).collect();
         // Later tests read nothing for rows that earlier ones have ruled out.
         members.sort_by_key(|(_, set)| set.ranges().len());
+        let order = |part: &Self| if let Self::Keys { .. } = part { part.selectivity() } else { 2.0 };
+        others.sort_by(|a, b| order(a).total_cmp(&order(b)));
         let mut parts: Vec<_> =
             members.into_iter().map(|(column, set)| Self::Member { column, set }).chain(others).collect();
         if parts.len() == 1 { parts.remove(0) } else { Self::All(parts) }
@@ -94,7 +105,7 @@ impl Predicate {
 
     pub fn nesting(&self) -> usize {
         match self {
-            Self::Member { .. } | Self::Compare(_) => 0,
+            Self::Member { .. } | Self::Keys { .. } | Self::Compare(_) => 0,
             Self::All(parts) => parts.iter().map(Self::nesting).max().unwrap_or(0),
             Self::Not(inner) => 1 + inner.nesting(),
         }
@@ -114,6 +125,7 @@ impl Predicate {
                 set.ranges().iter().map(|[first, last]| (last - first) as f64 + 1.0).sum::<f64>()
                     / (set.max as f64 + 1.0)
             }
+            Self::Keys { set, .. } => set.count() as f64 / (set.max as f64 + 1.0),
             Self::Compare(comparison) => {
                 if comparison.equality {
                     0.1
@@ -128,7 +140,7 @@ impl Predicate {
 
     pub fn for_each_column(&self, visit: &mut impl FnMut(usize)) {
         match self {
-            Self::Member { column, .. } => visit(*column),
+            Self::Member { column, .. } | Self::Keys { column, .. } => visit(*column),
             Self::Compare(comparison) => comparison.operands.iter().for_each(|operand| visit(operand.column)),
             Self::All(parts) => parts.iter().for_each(|part| part.for_each_column(visit)),
             Self::Not(inner) => inner.for_each_column(visit),

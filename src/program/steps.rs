@@ -6,7 +6,7 @@
 use std::ops::{BitAnd, BitOr, BitXor, Not};
 use std::sync::Arc;
 
-use super::{Approximation, Comparison, Predicate, RankSet};
+use super::{Approximation, Comparison, KeySet, Predicate, RankSet};
 use crate::column::{Encoding, low_bits};
 
 /// Up to this many ranges, testing each on the planes beats decoding the codes for a lookup.
@@ -66,6 +66,7 @@ pub(crate) enum Test {
     NotNull { column: usize },
     Range { column: usize, range: CodeRange },
     Set { column: usize, set: Arc<RankSet> },
+    Keys { column: usize, set: Arc<KeySet> },
     Compare(Arc<Comparison>),
 }
 
@@ -105,6 +106,7 @@ impl Binder<'_> {
             Predicate::All(parts) => parts.iter().all(|part| self.predicate(part)),
             Predicate::Not(inner) => self.negated(|this| this.predicate(inner)),
             Predicate::Compare(comparison) => self.compare(comparison),
+            Predicate::Keys { column, set } => self.keys(*column, set),
             Predicate::Member { column, set } => match (self.facts[*column].nulls, set.has_null) {
                 (Nulls::All, has_null) => has_null,
                 (Nulls::None, _) => self.set(*column, set),
@@ -150,10 +152,7 @@ impl Binder<'_> {
         let ranges = set.overlapping(min, max);
         let (Some(&[first, _]), Some(&[_, last])) = (ranges.first(), ranges.last()) else { return false };
         if ranges.len() > MAX_RANGES {
-            // Worth a pass of its own only where it spares many lookups.
-            let hull_is_narrow = last.min(max) - first.max(min) < (max - min) / 2;
-            (!hull_is_narrow || self.range(column, first, last))
-                && self.assumed(column).unwrap_or_else(|| self.keep(Test::Set { column, set: Arc::clone(set) }))
+            self.look_up(column, [first.max(min), last.min(max)], Test::Set { column, set: Arc::clone(set) })
         } else if ranges.len() == 1 {
             self.range(column, first, last)
         } else if first <= min && last >= max {
@@ -163,6 +162,24 @@ impl Binder<'_> {
                 ranges.iter().all(|&[first, last]| this.negated(|this| this.range(column, first, last)))
             })
         }
+    }
+
+    fn keys(&mut self, column: usize, set: &Arc<KeySet>) -> bool {
+        let ranks = self.facts[column].ranks;
+        let (first, last) = (set.first.max(ranks.base as u64), set.last.min(ranks.max_key() as u64));
+        match if first <= last { set.count_between(first, last) as u64 } else { 0 } {
+            0 => false,
+            members if members - 1 == last - first => self.range(column, first, last),
+            _ => self.look_up(column, [first, last], Test::Keys { column, set: Arc::clone(set) }),
+        }
+    }
+
+    /// A test that decodes the column, and that only ranks from `first` to `last` can pass.
+    fn look_up(&mut self, column: usize, [first, last]: [u64; 2], test: Test) -> bool {
+        let ranks = self.facts[column].ranks;
+        // Worth a pass of its own only where it spares many lookups.
+        let hull_is_narrow = last - first < ranks.max_code * ranks.step / 2;
+        (!hull_is_narrow || self.range(column, first, last)) && self.assumed(column).unwrap_or_else(|| self.keep(test))
     }
 
     fn range(&mut self, column: usize, first: u64, last: u64) -> bool {

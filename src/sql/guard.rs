@@ -18,12 +18,10 @@ use datafusion::execution::SessionState;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::{DmlStatement, Expr, LogicalPlan, TableType, WriteOp};
-use datafusion::physical_plan::{ExecutionPlan, collect};
+use datafusion::physical_plan::collect;
 
 use super::replacements::Replacements;
-use crate::plan::{BwdTable, Command, count_batch, count_schema, needs_planner};
-
-type Plan = Arc<dyn ExecutionPlan>;
+use crate::plan::{BwdTable, Command, Plan, count_batch, count_schema, needs_planner};
 
 #[derive(Debug)]
 pub(super) struct GuardedPlanner {

@@ -12,7 +12,7 @@ use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder}
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::SessionContext;
 
-use crate::plan::{BalanceFilters, FuseOperators, Settings};
+use crate::plan::{BalanceFilters, ConfirmDynamicFilters, FuseOperators, Settings};
 use replacements::Replacements;
 
 /// Adds the `bwd_*` functions, the `bwd.*` settings and the operators to a session.
@@ -45,6 +45,7 @@ pub fn enable(context: &SessionContext) {
         ["aggregate_statistics", "join_selection", "LimitedDistinctAggregation"].contains(&rule.name())
     });
     rules.insert(before.map_or(0, |index| index + 1), Arc::new(FuseOperators));
+    rules.push(Arc::new(ConfirmDynamicFilters));
 
     let replacements = Arc::new(Replacements::default());
     let planner =

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use datafusion::common::Result;
 
 use super::aggregate::BoundAggregation;
+use super::placement::start_pass;
 use super::{Execution, Part, Selection, Task};
 use crate::cpu::TILE_ROWS;
 use crate::device::{Device, DeviceError, DeviceSpan, Goal, Kind, LAUNCH_ROWS, Outcome};
@@ -144,7 +145,11 @@ impl Execution {
     fn launch_count(&self, device: &Device, selection: &Selection, work: &Work) -> usize {
         let (rows, first) = (selection.rows(), &selection.0[0]);
         let cost = |step: &Step| {
-            if matches!(step, Step::Keep { test: Test::Set { .. } | Test::Compare(_), .. }) { 10 } else { 1 }
+            if matches!(step, Step::Keep { test: Test::Set { .. } | Test::Keys { .. } | Test::Compare(_), .. }) {
+                10
+            } else {
+                1
+            }
         };
         let longest = selection.0.iter().max_by_key(|part| part.steps.len()).unwrap_or(first);
         let (limit, extra_cost) = match work {
@@ -238,16 +243,25 @@ impl Execution {
                 Some(bound),
             ),
         };
-        let spans = selection.0.iter().map(|part| {
-            Some(DeviceSpan {
-                replica: self.snapshot.segments[part.segment].replica(device)?,
-                facts: self.snapshot.facts(part.segment),
-                rows: part.rows.clone(),
-                steps: &part.steps,
-                conditions: aggregation.map_or(&[], |bound| bound.conditions(part.segment)),
-            })
-        });
-        match spans.collect::<Option<Vec<_>>>() {
+        let spans = || {
+            let spans = selection.0.iter().map(|part| {
+                Some(DeviceSpan {
+                    replica: self.snapshot.segments[part.segment].replica(device)?,
+                    facts: self.snapshot.facts(part.segment),
+                    rows: part.rows.clone(),
+                    steps: &part.steps,
+                    conditions: aggregation.map_or(&[], |bound| bound.conditions(part.segment)),
+                })
+            });
+            spans.collect::<Option<Vec<_>>>()
+        };
+        let mut found = spans();
+        if found.is_none() && self.options.require_device {
+            // This very query's first use of a column may have set the replicas moving.
+            start_pass().await;
+            found = spans();
+        }
+        match found {
             Some(spans) => device.approximate(&spans, goal).await,
             None => Err(DeviceError::Declined(self.table.placement.problem())),
         }

@@ -77,7 +77,8 @@ pub(super) fn retire(previous: &Snapshot, next: &Snapshot) {
     retired.extend(previous.segments.iter().filter(|segment| !kept.contains(&segment.id)).map(Arc::downgrade));
 }
 
-fn start_pass() -> impl Future<Output = Option<()>> {
+/// The future ends when this pass has, and so all earlier ones.
+pub(super) fn start_pass() -> impl Future<Output = Option<()>> {
     device::on_thread("bwd-placement", place_all)
 }
 

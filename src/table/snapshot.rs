@@ -189,16 +189,11 @@ impl Snapshot {
         let Some(codec) = &self.format.codecs[column] else {
             return internal_err!("column {column} is not decomposed");
         };
-        let nulls = ranks.contains(&None).then(|| ranks.iter().map(Option::is_some).collect());
-        Ok(codec.array(&self.domain(column), &ranks.iter().map(|rank| rank.unwrap_or(0)).collect::<Vec<_>>(), nulls)?)
+        Ok(codec.values(&self.domain(column), ranks)?)
     }
 
     /// The rows whose rank in `column` lies in one of these closed ranges or, if `null`, is NULL.
     pub fn member(&self, column: usize, ranges: Vec<[u64; 2]>, null: bool) -> Predicate {
         Predicate::member(column, RankSet::new(ranges, self.domain(column).max_code, null))
-    }
-
-    pub fn not_null(&self, column: usize) -> Predicate {
-        if self.columns[column].null_count == 0 { Predicate::TRUE } else { !self.member(column, Vec::new(), true) }
     }
 }

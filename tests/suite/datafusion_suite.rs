@@ -64,7 +64,7 @@ impl AsyncDB for Engine {
         }
         let run = Run::sql(&self.context, sql).await?;
         self.reached.store(
-            ["BwdScanExec", "BwdAggregateExec", "BwdTopKExec"].iter().any(|name| run.has(name)),
+            ["BwdScanExec", "BwdAggregateExec", "BwdTopKExec", "BwdJoinExec"].iter().any(|name| run.has(name)),
             Ordering::Relaxed,
         );
         output(&run, self.is_spark)

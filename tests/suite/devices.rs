@@ -189,8 +189,11 @@ async fn every_kernel_path_runs() {
     let (context, reference) = (session(on_device()), stock());
     let create = "CREATE TABLE t AS SELECT value * 10368889 % 16777216 AS a, nullif(value * 7654321 % 16777213, 0) AS b, \
                   value % 3 AS few, value AS many, value * 1099511627791 AS wide, value / 8.0 AS f FROM range(17000)";
-    text(&context, create).await;
-    text(&reference, create).await;
+    let dimension = "CREATE TABLE d AS SELECT value AS dense, value * 1099511627791 AS sparse, value % 5 AS v \
+                     FROM range(0, 17000, 7)";
+    for context in [&context, &reference] {
+        text(context, &format!("{create}; {dimension}")).await;
+    }
     let list: Vec<_> = (0..40).map(|row: i64| (row * 10368889 % 16777216).to_string()).collect();
     let queries = [
         "SELECT count(*) FROM t WHERE (a BETWEEN 1000001 AND 9000001 OR b < 77777) AND few <> 1".to_owned(),
@@ -201,6 +204,10 @@ async fn every_kernel_path_runs() {
             .into(),
         "SELECT sum(many), count(b), sum(few) FILTER (WHERE many > 99) FROM t WHERE a < 2000001".into(),
         "SELECT many, sum(wide) FROM t WHERE a < 200001 GROUP BY 1 ORDER BY 1".into(),
+        "SELECT count(*) FROM t WHERE many IN (SELECT dense FROM d) AND wide NOT IN (SELECT sparse FROM d WHERE v = 1)"
+            .into(),
+        "SELECT v, sum(few * dense) FROM t JOIN d ON many = dense WHERE few < v GROUP BY 1 ORDER BY 1".into(),
+        "SELECT sum(v) FROM t JOIN d ON wide = sparse".into(),
     ];
     for split in ["*=64", "a=7, b=3"] {
         text(&context, &format!("SELECT * FROM bwd_decompose('t', '{split}')")).await;

@@ -131,16 +131,3 @@ async fn tables_are_charged_to_the_memory_pool() {
     text(&context, "DROP TABLE small").await;
     assert_eq!(runtime.memory_pool.reserved(), 0);
 }
-
-#[tokio::test]
-async fn a_join_hands_its_keys_down_to_the_scan() {
-    let context = spread(on_device()).await;
-    text(&context, "CREATE TABLE keys(k BIGINT) AS VALUES (7), (19000), (7), (NULL)").await;
-    let run = run(&context, "SELECT id FROM keys JOIN t ON id = k ORDER BY id").await;
-    assert_eq!((run.text().as_str(), run.metric("device_rows")), ("7; 7; 19000", 20_000));
-    assert!(run.explain().contains("dynamic_filters="));
-    assert_eq!(
-        number(&context, "SELECT count(*) FROM t WHERE id NOT IN (SELECT k FROM keys WHERE k > 0)").await,
-        19_998
-    );
-}

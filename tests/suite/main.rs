@@ -7,6 +7,7 @@ mod datafusion_suite;
 mod devices;
 mod files;
 mod generator;
+mod joins;
 mod library;
 mod limits;
 mod service;

@@ -94,7 +94,14 @@ impl Run {
     }
 
     pub fn metric(&self, name: &str) -> usize {
-        self.operators().iter().filter_map(|plan| plan.metrics()?.sum_by_name(name)).map(|value| value.as_usize()).sum()
+        self.metric_of("", name)
+    }
+
+    /// Summed over the operators whose names start with `prefix`.
+    pub fn metric_of(&self, prefix: &str, name: &str) -> usize {
+        let operators = self.operators().into_iter().filter(|plan| plan.name().starts_with(prefix));
+        let values = operators.filter_map(|plan| plan.metrics()?.sum(|metric| metric.value().name() == name));
+        values.map(|value| value.as_usize()).sum()
     }
 
     pub fn explain(&self) -> String {

@@ -135,9 +135,7 @@ impl Numbers<'_> {
     pub fn validity(&mut self, expr: &Expression) -> Translated<Predicate> {
         match (expr.downcast_ref::<Column>(), literal(expr)) {
             (Some(column), _) if !self.scope.schema().field(column.index()).is_nullable() => Ok(Predicate::TRUE),
-            (Some(column), _) => {
-                self.scope.domain(column.index()).map(|_| self.scope.snapshot.not_null(column.index()))
-            }
+            (Some(column), _) => self.scope.domain(column.index()).map(|_| self.scope.not_null(column.index())),
             (_, Some(value)) => Ok(Predicate::constant(!value.is_null())),
             _ => self
                 .value(expr)
@@ -221,15 +219,22 @@ impl Builder {
         self.program.groups = groups as usize;
         Ok(radix as usize)
     }
+}
 
-    /// The program, if it is within the limits for a scan of `rows` rows.
-    pub fn finish_for(self, rows: usize) -> Translated<Arc<Aggregation>> {
-        if self.program.groups * self.program.slots.len() > (4 * rows).clamp(SMALL_CELLS, MAX_CELLS) {
+impl Numbers<'_> {
+    /// The program, if it is within the limits for about `rows` rows.
+    pub fn finish(self, rows: usize) -> Translated<Arc<Aggregation>> {
+        let mut program = self.builder.finish();
+        if program.groups * program.slots.len() > (4 * rows).clamp(SMALL_CELLS, MAX_CELLS) {
             return refuse("its keys have too many possible values for a dense table");
-        } else if self.program.conditions.iter().any(|condition| condition.nesting() > MAX_NESTING) {
+        } else if program.conditions.iter().any(|condition| condition.nesting() > MAX_NESTING) {
             return refuse("a condition is nested too deeply");
         }
-        Ok(self.finish())
+        if let Some(lookups) = self.scope.lookups {
+            program.conditions =
+                program.conditions.iter().map(|part| lookups.lower(part)).collect::<Translated<_>>()?;
+        }
+        Ok(Arc::new(program))
     }
 }
 
@@ -252,7 +257,7 @@ pub(crate) struct Grouped {
 }
 
 impl Grouped {
-    /// `rows` is how many rows the scan may yield.
+    /// `rows` is about how many rows the scan yields.
     pub fn new(scope: Scope, keys: &[Expression], calls: &[AggregateCall], rows: usize) -> Translated<Self> {
         let mut numbers = Numbers::new(scope);
         numbers.builder.program.groups = 1;
@@ -280,7 +285,7 @@ impl Grouped {
                     let key = numbers.key(argument)?;
                     let radix = numbers.builder.group_by(&key)?;
                     numbers.builder.slot(Fold::Count, &filter.and(key.valid));
-                    programs.push(numbers.builder.finish_for(rows)?);
+                    programs.push(numbers.finish(rows)?);
                     Output::Distinct { program: programs.len(), radix }
                 }
                 (function @ (Function::Min | Function::Max), [argument], _) => {
@@ -291,7 +296,7 @@ impl Grouped {
                     // Sums are kept modulo 2^128, which is stock's own result for narrower types only.
                     let is_wide =
                         stock.state_fields()?.iter().any(|field| matches!(field.data_type(), DataType::Decimal256(..)));
-                    if matches!(value.number, Number::Int(int) if is_wide && int.bounds().iter().any(|bound| bound.checked_mul(rows as i128).is_none()))
+                    if matches!(value.number, Number::Int(int) if is_wide && int.bounds().iter().any(|bound| bound.checked_mul(scope.snapshot.rows as i128).is_none()))
                     {
                         return refuse("a sum may exceed 128 bits");
                     }
@@ -302,7 +307,7 @@ impl Grouped {
             };
             outputs.push((output, Arc::clone(stock)));
         }
-        programs.insert(0, numbers.builder.finish_for(rows)?);
+        programs.insert(0, numbers.finish(rows)?);
         Ok(Self { programs, keys, outputs })
     }
 

@@ -1,6 +1,6 @@
 //! Builds an aggregation's nodes, and tracks the bounds that prove their words exact.
 
-use std::sync::Arc;
+use datafusion::arrow::buffer::ScalarBuffer;
 
 use super::{Translated, refuse};
 use crate::program::{Aggregation, Fold, Node, NodeId, Operator, Predicate, Slot};
@@ -83,7 +83,7 @@ impl Builder {
         }
     }
 
-    pub fn lookup(&mut self, input: NodeId, table: Vec<u32>) -> NodeId {
+    pub fn lookup(&mut self, input: NodeId, table: impl Into<ScalarBuffer<u32>>) -> NodeId {
         self.node(Node::Lookup { input, table: table.into() }, true)
     }
 
@@ -173,7 +173,7 @@ impl Builder {
     }
 
     /// The program, without the nodes that nothing reads.
-    pub fn finish(self) -> Arc<Aggregation> {
+    pub fn finish(self) -> Aggregation {
         let mut program = self.program;
         let mut used = vec![false; program.nodes.len()];
         program
@@ -192,6 +192,6 @@ impl Builder {
         program.slots.iter_mut().filter_map(|slot| slot.fold.input_mut()).chain(&mut program.group).for_each(renumber);
         let kept = program.nodes.into_iter().zip(program.narrow).zip(&used).filter(|(_, used)| **used);
         (program.nodes, program.narrow) = kept.map(|(node, _)| node).unzip();
-        Arc::new(program)
+        program
     }
 }

@@ -88,7 +88,7 @@ impl Bounding {
                 Method::Extreme { greatest: function == Function::Max, edges: [extremes(false)?, extremes(true)?] }
             }
         };
-        Ok(Self { program: numbers.builder.finish_for(0)?, count, method, data_type: data_type.clone() })
+        Ok(Self { program: numbers.finish(0)?, count, method, data_type: data_type.clone() })
     }
 
     pub fn bounds(&self, snapshot: &Snapshot, sure: &Totals, maybe: &Totals) -> Result<Bounds> {

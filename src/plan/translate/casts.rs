@@ -126,7 +126,7 @@ impl<'a> Monotone<'a> {
     }
 
     fn evaluate(&self, ranks: &[u64]) -> Translated<Vec<i128>> {
-        let values = self.scope.snapshot.values(self.column, &ranks.iter().copied().map(Some).collect::<Vec<_>>())?;
+        let values = self.scope.values(self.column, &ranks.iter().copied().map(Some).collect::<Vec<_>>())?;
         let values = self.scope.evaluate(self.expr, self.column, values)?;
         let key = |row| {
             exact_key(&ScalarValue::try_from_array(&values, row)?)?

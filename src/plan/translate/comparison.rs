@@ -58,7 +58,7 @@ impl Scope<'_> {
         value: &ScalarValue,
     ) -> Translated<(Predicate, [Predicate; 2])> {
         let side = Monotone::new(*self, side)?;
-        let valid = self.snapshot.not_null(side.column);
+        let valid = self.not_null(side.column);
         let Some(key) = literal_key(&side, value)? else { return Ok((!Predicate::TRUE, [valid, !Predicate::TRUE])) };
         let [first, last] = if side.data_type.is_floating() && ZEROS.contains(&key) { ZEROS } else { [key; 2] };
         let (below, above) = ([i128::MIN, first.saturating_sub(1)], [last.saturating_add(1), i128::MAX]);
@@ -70,7 +70,7 @@ impl Scope<'_> {
             Operator::NotEq => vec![below, above],
             _ => vec![[first, last]],
         };
-        Ok((self.snapshot.member(side.column, side.ranks(&keys)?, false), [valid, Predicate::TRUE]))
+        Ok((self.member(side.column, side.ranks(&keys)?, false), [valid, Predicate::TRUE]))
     }
 
     /// The rows where the list holds the value if `found`, or else surely does not.
@@ -91,11 +91,11 @@ impl Scope<'_> {
                 }
             }
         }
-        let listed = self.snapshot.member(side.column, side.ranks(&keys)?, false);
+        let listed = self.member(side.column, side.ranks(&keys)?, false);
         Ok(match found {
             true => Predicate::any([listed].into_iter().chain(parts)),
             false => Predicate::all(
-                [!listed, self.snapshot.not_null(side.column), Predicate::constant(!has_null)].into_iter().chain(parts),
+                [!listed, self.not_null(side.column), Predicate::constant(!has_null)].into_iter().chain(parts),
             ),
         })
     }
@@ -109,7 +109,7 @@ impl Scope<'_> {
             Some(Layout::Text) => (self.string_operands(sides)?, None),
             _ => self.scaled_operands(sides)?,
         };
-        let valid = operands.each_ref().map(|operand| self.snapshot.not_null(operand.column));
+        let valid = operands.each_ref().map(|operand| self.not_null(operand.column));
         if matches!(operator, Operator::Gt | Operator::LtEq) {
             operands.reverse();
         }
@@ -133,7 +133,7 @@ impl Scope<'_> {
         }
         let operand = |side: &Monotone, [first, last]: [i128; 2]| {
             let scale = ((last - first) as u64).checked_div(side.domain.max_code).unwrap_or(1);
-            Operand { column: side.column, scale, offset: (first - least) as u64, table: None }
+            Operand { column: side.column, scale, offset: (first - least) as u64, keys: None, table: None }
         };
         let has_zeros = sides[0].data_type.is_floating() && least <= ZEROS[0] && ZEROS[1] <= greatest;
         Ok(([operand(&sides[0], left), operand(&sides[1], right)], has_zeros.then(|| (ZEROS[0] - least) as u64)))
@@ -149,9 +149,8 @@ impl Scope<'_> {
             let (ranks, values) = (self.domain(column)?.max_code as usize + 1, self.tabulate(side, column)?);
             let nulls = values.logical_nulls();
             let is_null = |index| nulls.as_ref().is_some_and(|nulls| nulls.is_null(index));
-            if self.snapshot.columns[column].null_count < self.snapshot.rows
-                && (0..values.len()).any(|index| is_null(index) != (index == ranks))
-            {
+            let has_strings = self.values(column, &[Some(0)])?.logical_null_count() == 0;
+            if has_strings && (0..values.len()).any(|index| is_null(index) != (index == ranks)) {
                 return refuse("it compares strings through a function that changes NULLs");
             }
             Ok((column, cast(&values.slice(0, ranks), &DataType::Utf8View)?))
@@ -163,7 +162,8 @@ impl Scope<'_> {
             column,
             scale: 1,
             offset: 0,
-            table: Some(table.into()),
+            keys: None,
+            table: Some(table.to_vec().into()),
         }))
     }
 }

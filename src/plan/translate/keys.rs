@@ -13,7 +13,7 @@ use datafusion::physical_expr::expressions::Column;
 use super::arithmetic::Int;
 use super::casts::{cast_input, nanoseconds};
 use super::numbers::{Number, Numbers, Value};
-use super::{Expression, Translated, exact_key, literal, refuse};
+use super::{Expression, LookedUp, Translated, exact_key, literal, refuse};
 use crate::column::{Layout, array_from_keys};
 use crate::program::{NodeId, Predicate};
 use crate::table::Snapshot;
@@ -42,6 +42,7 @@ pub(super) fn ordinals(values: &ArrayRef) -> Translated<(Vec<u32>, ArrayRef)> {
 #[derive(Clone)]
 pub(super) enum Digits {
     Ranks { column: usize },
+    LookedUp(Arc<LookedUp>),
     Integers { data_type: DataType, int: Int },
     Listed(ArrayRef),
 }
@@ -63,6 +64,7 @@ impl Digits {
     pub fn values(&self, snapshot: &Snapshot, digits: &[Option<u64>]) -> Result<ArrayRef> {
         match self {
             Self::Ranks { column } => snapshot.values(*column, digits),
+            Self::LookedUp(column) => Ok(column.codec.values(&column.domain, digits)?),
             Self::Listed(values) => Ok(take(
                 values,
                 &digits.iter().map(|digit| digit.map(|digit| digit as u32)).collect::<UInt32Array>(),
@@ -120,8 +122,8 @@ impl Numbers<'_> {
             return Ok(Key {
                 node: self.builder.raw(rank),
                 max: rank.max,
-                valid: self.scope.snapshot.not_null(column),
-                digits: Digits::Ranks { column },
+                valid: self.scope.not_null(column),
+                digits: self.scope.looked_up(column).cloned().map_or(Digits::Ranks { column }, Digits::LookedUp),
             });
         }
         // A table comes first, since it numbers only the values that occur.
@@ -175,8 +177,7 @@ impl Numbers<'_> {
         let Some(column) = self.scope.only_column(expr) else {
             return refuse("it is no function of one decomposed column");
         };
-        let (snapshot, limit) =
-            (self.scope.snapshot, (self.scope.snapshot.rows as u64 / 256).clamp(SMALL_TABLE, LARGE_TABLE));
+        let (scope, limit) = (self.scope, (self.scope.snapshot.rows as u64 / 256).clamp(SMALL_TABLE, LARGE_TABLE));
         self.require_whole(column)?;
         let rank = self.rank(column)?;
         if rank.max >= limit {
@@ -187,10 +188,10 @@ impl Numbers<'_> {
         let valid = nulls.filter(|nulls| nulls.null_count() > 0).map_or(Predicate::TRUE, |nulls| {
             let ranges =
                 nulls.slice(0, ranks).valid_slices().map(|(start, end)| [start as u64, end as u64 - 1]).collect();
-            snapshot.member(column, ranges, nulls.len() > ranks && nulls.is_valid(ranks))
+            scope.member(column, ranges, nulls.len() > ranks && nulls.is_valid(ranks))
         });
         let (rank, null) = (self.builder.raw(rank), self.builder.constant(ranks as u64));
-        Ok(Table { index: self.builder.choose(&snapshot.not_null(column), rank, null, true), results, valid })
+        Ok(Table { index: self.builder.choose(&scope.not_null(column), rank, null, true), results, valid })
     }
 
     /// A calendar function of a timestamp, with one result for each stretch of time on which it is constant.
@@ -216,7 +217,7 @@ impl Numbers<'_> {
                 return Ok(Table {
                     index: self.builder.raw(bucket),
                     results: Arc::clone(&first),
-                    valid: self.scope.snapshot.not_null(column),
+                    valid: self.scope.not_null(column),
                 });
             }
         }

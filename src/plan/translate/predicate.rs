@@ -103,7 +103,7 @@ impl Logic<'_> {
         if self.scope.data_type(expr)? == DataType::Boolean {
             return Ok(self.rows(expr, true, depth + 1)?.or(self.rows(expr, false, depth + 1)?));
         }
-        Ok(self.scope.snapshot.not_null(Monotone::new(self.scope, expr)?.column))
+        Ok(self.scope.not_null(Monotone::new(self.scope, expr)?.column))
     }
 
     /// As [`Scope::compare`], for operands that are themselves predicates. IS TRUE and its kin arrive so.
@@ -133,7 +133,7 @@ impl Logic<'_> {
         let Some(results) = results.as_boolean_opt() else { return refuse("it is not boolean") };
         let ranks = self.scope.domain(column)?.max_code as usize + 1;
         let holds = |index: usize| index < results.len() && results.is_valid(index) && results.value(index) == truth;
-        Ok(self.scope.snapshot.member(
+        Ok(self.scope.member(
             column,
             (0..ranks).filter(|&rank| holds(rank)).map(|rank| [rank as u64; 2]).collect(),
             holds(ranks),

@@ -2,6 +2,7 @@
 //!
 //! `BWD_TEST_SCALE` multiplies the number of cases, and `BWD_TEST_SEED` moves to other ones.
 
+mod joins;
 mod queries;
 pub mod tables;
 
@@ -147,6 +148,11 @@ impl Tally {
     }
 }
 
+/// Whether a case that may aggregate runs on the device too. Each new shape costs a build.
+fn is_worth_a_kernel(seed: u64, number: usize) -> bool {
+    (number as u64 + seed).is_multiple_of(knob("BWD_TEST_KERNEL_EVERY", 7))
+}
+
 /// Runs `cases` on each of `tables` random tables, on all cores.
 async fn for_tables<F: Future<Output = Tally> + Send + 'static>(
     tables: u64,
@@ -212,14 +218,27 @@ async fn aggregates() {
             );
             let query: Query =
                 Box::new(move |rows| rows.filter(filter.clone())?.aggregate(keys.clone(), aggregates.clone()));
-            // Each new shape costs a build.
-            let on_device = (number as u64 + seed).is_multiple_of(knob("BWD_TEST_KERNEL_EVERY", 7));
-            tally.add(sessions.check(query, false, on_device, &case).await, "BwdAggregateExec");
+            tally.add(sessions.check(query, false, is_worth_a_kernel(seed, number), &case).await, "BwdAggregateExec");
         }
         tally
     });
     let tally = tally.await;
     assert!(tally.fused > tally.compared / 4 && tally.on_device > tally.compared / 30, "{tally:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn joins() {
+    let tally = for_tables(40, 5000, |seed, table, sessions, mut rng| async move {
+        let mut tally = Tally::default();
+        for number in 0..15 {
+            let (query, case) = Queries { table: &table, rng: &mut rng }.joins([1, 1, 2, 1, 3][number % 5]);
+            let case = format!("seed {seed}, split {}, {case}", table.split);
+            tally.add(sessions.check(query, false, is_worth_a_kernel(seed, number), &case).await, "BwdJoinExec");
+        }
+        tally
+    });
+    let tally = tally.await;
+    assert!(tally.fused > tally.compared / 5 && tally.on_device > tally.compared / 30, "{tally:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

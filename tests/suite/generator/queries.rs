@@ -30,7 +30,7 @@ impl Queries<'_> {
     }
 
     /// A column of a wanted type if there is one, else `id`.
-    fn pick(&mut self, wanted: impl Fn(&DataType) -> bool) -> (usize, Expr, DataType) {
+    pub fn pick(&mut self, wanted: impl Fn(&DataType) -> bool) -> (usize, Expr, DataType) {
         let fields = self.table.schema.fields();
         let index = (1..fields.len()).filter(|&index| wanted(fields[index].data_type())).choose(self.rng).unwrap_or(0);
         (index, col(fields[index].name()), fields[index].data_type().clone())

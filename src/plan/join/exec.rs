@@ -1,0 +1,230 @@
+//! The operator that joins by lookups.
+
+use std::fmt::Formatter;
+use std::sync::{Arc, OnceLock};
+
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{DataFusionError, Result, Statistics};
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::ensure_coop::EnsureCooperative;
+use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
+use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
+use datafusion::physical_optimizer::projection_pushdown::ProjectionPushdown;
+use datafusion::physical_plan::execution_plan::reset_plan_states;
+use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
+use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::physical_plan::spill::get_record_batch_memory_size;
+use datafusion::physical_plan::statistics::StatisticsArgs;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, execute_stream,
+};
+use futures::future::{BoxFuture, Shared, try_join_all};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+
+use super::star::{Star, Top};
+use crate::plan::dynamic::ConfirmDynamicFilters;
+use crate::plan::explain::Facts;
+use crate::plan::input::Input;
+use crate::plan::operator::{Plan, debug_by_name, properties, statistics};
+use crate::plan::scan::BwdScanExec;
+use crate::plan::translate::{Expression, Refusal, Translated};
+use crate::table::on_pool;
+
+/// The plan that runs, and the memory of the dimensions' rows.
+type Prepared = (Plan, Arc<MemoryReservation>);
+type Preparing = Shared<BoxFuture<'static, Result<Prepared, Arc<DataFusionError>>>>;
+
+/// Reads its children, the dimensions, and then scans or aggregates a table through them in one pass.
+/// Where their rows rule that out, as repeated keys do, stock's operators join them after all.
+///
+/// ```text
+/// dimensions -+- key sets, tables of codes -> BwdAggregateExec or BwdScanExec
+///             +- rows in memory -> stock's joins over BwdScanExec
+/// ```
+pub(in crate::plan) struct BwdJoinExec {
+    star: Arc<Star>,
+    /// The operators that this stands for. Their dimensions never run; the children do.
+    stock: Plan,
+    children: Vec<Plan>,
+    preparing: OnceLock<Preparing>,
+    why_stock: Arc<OnceLock<String>>,
+    properties: Arc<PlanProperties>,
+}
+
+debug_by_name!(BwdJoinExec);
+
+impl BwdJoinExec {
+    /// Stands for `stock`, which makes `top` of `input`.
+    pub fn plan(stock: &Plan, input: Input, top: Top) -> Translated<Plan> {
+        let partitions = match &top {
+            Top::Aggregate { .. } => 1,
+            Top::Rows(scan) => scan.properties().partitioning.partition_count(),
+        };
+        let star = Star::new(input, top);
+        star.fuse(None, stock.schema())?;
+        Ok(Arc::new(Self {
+            children: star.dimensions.iter().map(|dimension| Arc::clone(&dimension.plan)).collect(),
+            star: Arc::new(star),
+            stock: Arc::clone(stock),
+            preparing: OnceLock::new(),
+            why_stock: Arc::default(),
+            properties: properties(stock.schema(), partitions),
+        }))
+    }
+
+    fn renewed(&self, star: Arc<Star>, children: Vec<Plan>) -> Plan {
+        let (stock, properties) = (Arc::clone(&self.stock), Arc::clone(&self.properties));
+        Arc::new(Self { star, stock, children, preparing: OnceLock::new(), why_stock: Arc::default(), properties })
+    }
+
+    /// The scan whose rows this yields, unless it aggregates.
+    pub fn scan(&self) -> Option<&BwdScanExec> {
+        if let Top::Rows(scan) = &self.star.top { Some(scan) } else { None }
+    }
+
+    fn prepare(&self, context: Arc<TaskContext>) -> Preparing {
+        let (star, stock) = (Arc::clone(&self.star), Arc::clone(&self.stock));
+        let (children, why_stock) = (self.children.clone(), Arc::clone(&self.why_stock));
+        let prepare = async move {
+            let memory = Arc::new(MemoryConsumer::new("BwdJoinExec").register(context.memory_pool()));
+            let rows = try_join_all(children.into_iter().map(|child| collect(child, &context, &memory))).await?;
+            let plan = on_pool(move || match star.fuse(Some(&rows), stock.schema()) {
+                Ok(plan) => Ok(plan),
+                Err(Refusal(why)) => {
+                    why_stock.get_or_init(|| why);
+                    stock_plan(stock, &star, rows, context.session_config().options())
+                }
+            });
+            Ok((plan.await?, memory))
+        };
+        prepare.map_err(Arc::new).boxed().shared()
+    }
+}
+
+async fn collect(plan: Plan, context: &Arc<TaskContext>, memory: &MemoryReservation) -> Result<Vec<RecordBatch>> {
+    let charge = |batch: Result<RecordBatch>| {
+        batch.and_then(|batch| memory.try_grow(get_record_batch_memory_size(&batch)).map(|()| batch))
+    };
+    execute_stream(plan, Arc::clone(context))?.map(charge).try_collect().await
+}
+
+/// Makes `stock` ready to run on the rows that have been read of its dimensions.
+fn stock_plan(stock: Plan, star: &Star, mut rows: Vec<Vec<RecordBatch>>, config: &ConfigOptions) -> Result<Plan> {
+    let in_memory = |node: Plan| {
+        let Some(index) = star.dimensions.iter().position(|dimension| Arc::ptr_eq(&dimension.plan, &node)) else {
+            return Ok(Transformed::no(node));
+        };
+        let source = MemorySourceConfig::try_new_exec(&[std::mem::take(&mut rows[index])], node.schema(), None)?;
+        Ok(Transformed::yes(source as Plan))
+    };
+    let rules: [&dyn PhysicalOptimizerRule; 5] = [
+        &EnsureRequirements::new(),
+        &ProjectionPushdown::new(),
+        &EnsureCooperative::new(),
+        &FilterPushdown::new_post_optimization(),
+        &ConfirmDynamicFilters,
+    ];
+    rules
+        .iter()
+        .try_fold(reset_plan_states(stock.transform_down(in_memory)?.data)?, |plan, rule| rule.optimize(plan, config))
+}
+
+impl DisplayAs for BwdJoinExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut Formatter) -> std::fmt::Result {
+        let (mut facts, filter) = (Facts::default(), &self.star.filter);
+        match &self.star.top {
+            Top::Aggregate { keys, .. } => facts.aggregation(&self.schema(), keys.len()),
+            Top::Rows(scan) => scan.explain_output(&mut facts),
+        }
+        self.star.explain(&mut facts);
+        facts.place(&filter.execution, filter.selection.rows());
+        self.why_stock.get().inspect(|why| facts.add("stock_joins", format_args!("({why})")));
+        facts.write(self.name(), format, f)
+    }
+}
+
+impl ExecutionPlan for BwdJoinExec {
+    fn name(&self) -> &str {
+        "BwdJoinExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Plan> {
+        self.children.iter().collect()
+    }
+
+    fn benefits_from_input_partitioning(&self) -> Vec<bool> {
+        vec![false; self.children.len()]
+    }
+
+    fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
+        Ok(self.renewed(Arc::clone(&self.star), children))
+    }
+
+    fn apply_expressions(
+        &self,
+        visit: &mut dyn FnMut(&Expression) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        self.scan().map_or(Ok(TreeNodeRecursion::Continue), |scan| scan.apply_expressions(visit))
+    }
+
+    fn handle_child_pushdown_result(
+        &self,
+        _: FilterPushdownPhase,
+        offered: ChildPushdownResult,
+        _: &ConfigOptions,
+    ) -> Result<FilterPushdownPropagation<Plan>> {
+        let star = self.scan().and_then(|scan| scan.taking(&offered)).map(|scan| {
+            let mut star = Star::clone(&self.star);
+            star.top = Top::Rows(scan);
+            Arc::new(star)
+        });
+        let updated_node = star.map(|star| self.renewed(star, self.children.clone()));
+        Ok(FilterPushdownPropagation { updated_node, ..FilterPushdownPropagation::all_unsupported(offered) })
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let preparing = self.preparing.get_or_init(|| self.prepare(Arc::clone(&context))).clone();
+        let (count, schema) = (self.properties.partitioning.partition_count(), self.schema());
+        let batches = async move {
+            let (plan, memory) = preparing.await.map_err(DataFusionError::Shared)?;
+            let partitions = (partition..plan.output_partitioning().partition_count()).step_by(count);
+            let streams: Vec<_> = match count {
+                1 => vec![execute_stream(plan, context)?],
+                _ => {
+                    partitions.map(|partition| plan.execute(partition, Arc::clone(&context))).collect::<Result<_>>()?
+                }
+            };
+            Ok::<_, DataFusionError>(stream::select_all(streams).map(move |batch| {
+                // A column that stands in for its equal has another name, and may be nullable.
+                let (_memory, (_, columns, rows)) = (&memory, batch?.into_parts());
+                let options = RecordBatchOptions::new().with_row_count(Some(rows));
+                Ok(RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &options)?)
+            }))
+        };
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches.try_flatten_stream())))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.star.filter.execution.metrics.set.clone_inner())
+    }
+
+    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
+        let whole = statistics(&self.stock).filter(|_| args.partition().is_none());
+        Ok(Arc::new(
+            whole.map_or_else(
+                || Statistics::new_unknown(&self.schema()),
+                |whole| Statistics::clone(&whole).to_inexact(),
+            ),
+        ))
+    }
+}

@@ -1,0 +1,126 @@
+//! The columns that expressions are translated for.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::datatypes::{DataType, Field, Schema};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::physical_expr::expressions::Column;
+
+use super::casts::Monotone;
+use super::{Expression, LookedUp, Lookups, Translated, literal, refuse, substitute};
+use crate::column::{Encoding, Layout};
+use crate::program::{Predicate, RankSet};
+use crate::table::Snapshot;
+
+/// A table's columns, and then those of any tables joined with it.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope<'a> {
+    pub snapshot: &'a Snapshot,
+    pub(super) lookups: Option<&'a Lookups>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn of(snapshot: &'a Snapshot) -> Self {
+        Self { snapshot, lookups: None }
+    }
+
+    pub fn joined(snapshot: &'a Snapshot, lookups: &'a Lookups) -> Self {
+        Self { snapshot, lookups: Some(lookups) }
+    }
+
+    pub(super) fn looked_up(&self, column: usize) -> Option<&'a Arc<LookedUp>> {
+        self.lookups?.columns[column].as_ref()
+    }
+
+    pub(super) fn schema(&self) -> &Schema {
+        self.lookups.map_or(&self.snapshot.format.schema, |lookups| &lookups.schema)
+    }
+
+    pub(super) fn data_type(&self, expr: &Expression) -> Translated<DataType> {
+        Ok(expr.data_type(self.schema())?)
+    }
+
+    pub(super) fn layout(&self, column: usize) -> Option<Layout> {
+        Layout::of(self.schema().field(column).data_type())
+    }
+
+    pub(super) fn domain(&self, column: usize) -> Translated<Encoding> {
+        let domain = match self.snapshot.columns.get(column) {
+            Some(own) => own.domain,
+            None => self.looked_up(column).map(|column| column.domain).ok_or("its values have no codes"),
+        };
+        domain.or_else(|why| refuse(format!("{} is not decomposed: {why}", self.schema().field(column).name())))
+    }
+
+    fn has_nulls(&self, column: usize) -> bool {
+        self.snapshot.columns.get(column).is_some_and(|own| own.null_count > 0)
+            || self.looked_up(column).is_some_and(|column| column.valid.is_some())
+    }
+
+    /// The rows whose rank in a decomposed column lies in one of these closed ranges or, if `null`, is NULL.
+    pub(super) fn member(&self, column: usize, ranges: Vec<[u64; 2]>, null: bool) -> Predicate {
+        match self.looked_up(column) {
+            Some(looked_up) => Predicate::member(column, RankSet::new(ranges, looked_up.domain.max_code, null)),
+            None => self.snapshot.member(column, ranges, null),
+        }
+    }
+
+    pub fn not_null(&self, column: usize) -> Predicate {
+        if self.has_nulls(column) { !self.member(column, Vec::new(), true) } else { Predicate::TRUE }
+    }
+
+    /// The values that these ranks of a decomposed column stand for; `None` gives NULL.
+    pub(super) fn values(&self, column: usize, ranks: &[Option<u64>]) -> Translated<ArrayRef> {
+        Ok(match self.looked_up(column) {
+            Some(column) => column.codec.values(&column.domain, ranks)?,
+            None => self.snapshot.values(column, ranks)?,
+        })
+    }
+
+    /// The column whose integers a join key is, and the encoding that gives their ranks.
+    pub fn key_column(&self, expr: &Expression) -> Translated<(usize, Encoding)> {
+        let key = Monotone::new(*self, expr)?;
+        let is_integer = |layout: Option<Layout>| layout.is_some_and(Layout::is_integer);
+        if key.factor != Some(1) || !is_integer(self.layout(key.column)) || !is_integer(Layout::of(&key.data_type)) {
+            return refuse("a join key is no integer column");
+        }
+        Ok((key.column, key.domain))
+    }
+
+    /// The table's own column that `expr` is, if its ranks are in the order of its values.
+    pub fn ordered_column(&self, expr: &Expression) -> Option<usize> {
+        let column = expr.downcast_ref::<Column>()?.index();
+        (self.snapshot.columns.get(column)?.domain.is_ok() && self.layout(column) != Some(Layout::Text))
+            .then_some(column)
+    }
+
+    /// The column that `expr` is a deterministic function of, if there is just one.
+    pub(super) fn only_column(&self, expr: &Expression) -> Option<usize> {
+        let mut found = None;
+        let visit = expr.apply(|node| {
+            let pure = match node.downcast_ref::<Column>() {
+                Some(column) => *found.get_or_insert(column.index()) == column.index(),
+                // Other leaves, such as subqueries, have values that are not known yet.
+                None => !node.is_volatile_node() && (literal(node).is_some() || !node.children().is_empty()),
+            };
+            Ok(if pure { TreeNodeRecursion::Continue } else { TreeNodeRecursion::Stop })
+        });
+        found.filter(|_| matches!(visit, Ok(TreeNodeRecursion::Continue)))
+    }
+
+    /// What stock makes of `expr` where its only column has these values.
+    pub(super) fn evaluate(&self, expr: &Expression, column: usize, values: ArrayRef) -> Translated<ArrayRef> {
+        let field: Field = self.schema().field(column).clone().with_nullable(true);
+        let input: Expression = Arc::new(Column::new(field.name(), 0));
+        let batch = RecordBatch::try_new(Arc::new(Schema::new(vec![field])), vec![values])?;
+        Ok(substitute(expr, |_| Arc::clone(&input))?.evaluate(&batch)?.into_array(batch.num_rows())?)
+    }
+
+    /// The value of `expr` at each rank of its only column and then, if the column has NULLs, at NULL.
+    pub(super) fn tabulate(&self, expr: &Expression, column: usize) -> Translated<ArrayRef> {
+        let null = self.has_nulls(column).then_some(None);
+        let ranks: Vec<_> = (0..=self.domain(column)?.max_code).map(Some).chain(null).collect();
+        self.evaluate(expr, column, self.values(column, &ranks)?)
+    }
+}
