@@ -6,6 +6,7 @@
 //!
 //! - [`enable`] adds `bwd_decompose()` and the other SQL names to a session.
 //! - [`BwdTable`] decomposes Arrow data and selects from it without SQL.
+//! - With the `cluster` feature, the `cluster` module spreads tables over worker processes.
 
 // The tests that need the driver's seam share their helpers with the integration tests.
 #[cfg(test)]
@@ -16,6 +17,8 @@ extern crate self as datafusion_bwd;
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/library.md"))]
 struct Manual;
 
+#[cfg(feature = "cluster")]
+pub mod cluster;
 mod column;
 mod cpu;
 mod device;

@@ -6,6 +6,7 @@ mod script;
 mod session;
 mod shell;
 mod tpch;
+mod worker;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -52,6 +53,8 @@ enum Action {
     },
     /// Lists the OpenCL devices and, if there is no GPU, the likely cause.
     Devices,
+    /// Holds a share of the tables that shells started with --workers decompose.
+    Worker(worker::Options),
 }
 
 async fn run(Arguments { subcommand, shell, session }: Arguments) -> Result<()> {
@@ -63,6 +66,7 @@ async fn run(Arguments { subcommand, shell, session }: Arguments) -> Result<()> 
             bench::Bench { json, repeats: repeats.get(), export }.run(&script::read(&file)?, &session).await
         }
         Some(Action::Devices) => shell.list_devices(&session).await,
+        Some(Action::Worker(worker)) => worker.run(&session).await,
     }
 }
 

@@ -8,6 +8,7 @@ use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::execution::memory_pool::{FairSpillPool, GreedyMemoryPool};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_bwd::cluster::{Access, Cluster};
 use datafusion_bwd::{LoadObserver, LoadProgress};
 use datafusion_cli::catalog::DynamicObjectStoreCatalog;
 use datafusion_cli::functions::ParquetMetadataFunc;
@@ -15,12 +16,14 @@ use datafusion_cli::object_storage::instrumented::InstrumentedObjectStoreRegistr
 use datafusion_cli::pool_type::PoolType;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::script;
 use crate::tpch::Tpch;
 
 /// Loads of fewer rows than this are over before a bar could be read.
 const LONG_LOAD_ROWS: usize = 5_000_000;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Options {
     /// The folder that relative paths start from.
     #[arg(short = 'p', long, global = true)]
@@ -37,6 +40,15 @@ pub struct Options {
     /// The most disk space for spilling, such as 10G.
     #[arg(short, long, global = true, value_parser = parse_size)]
     disk_limit: Option<usize>,
+    /// Decompose tables over files on these workers.
+    #[arg(long, global = true, value_name = "URL,URL", value_delimiter = ',')]
+    workers: Vec<String>,
+    /// The secret that the workers and their shells share.
+    #[arg(long, global = true, env = "BWD_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// The PEM certificate that vouches for https workers, in place of the system's authorities.
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
 }
 
 fn parse_size(text: &str) -> Result<usize, String> {
@@ -83,7 +95,18 @@ impl Options {
     }
 
     pub fn enabled(&self, stores: Arc<InstrumentedObjectStoreRegistry>) -> Result<SessionContext> {
-        self.stock(stores).inspect(datafusion_bwd::enable)
+        let context = self.stock(stores)?;
+        if !self.workers.is_empty() {
+            let config = Cluster::new(&self.workers, self.access()?)?.configure(context.copied_config());
+            *context.state_ref().write().config_mut() = config;
+        }
+        datafusion_bwd::enable(&context);
+        Ok(context)
+    }
+
+    pub fn access(&self) -> Result<Access> {
+        let access = self.token.iter().try_fold(Access::default(), |access, token| access.with_token(token.trim()))?;
+        self.tls_ca.iter().try_fold(access, |access, file| Ok(access.with_certificate_authority(script::read(file)?)))
     }
 }
 

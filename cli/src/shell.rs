@@ -12,6 +12,7 @@ use datafusion_cli::print_options::{MaxRows, PrintOptions};
 use crate::{script, session};
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Options {
     /// Run these statements, after any files, and exit.
     #[arg(short, long, num_args = 1..)]
@@ -79,7 +80,7 @@ impl Options {
     }
 
     pub async fn list_devices(self, session: &session::Options) -> Result<()> {
-        let query = "SELECT name, platform, kind, in_use, memory_bytes, budget_bytes FROM bwd_devices()";
+        let query = "SELECT * EXCLUDE (state, used_bytes, faults, last_fault) FROM bwd_devices()";
         let printing = PrintOptions { quiet: true, maxrows: MaxRows::Unlimited, ..self.printing() };
         exec_from_commands(&session.enabled(Arc::default())?, vec![query.into()], &printing).await?;
         if let Some(advice) = datafusion_bwd::missing_gpu_advice().await {

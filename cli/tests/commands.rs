@@ -34,11 +34,11 @@ fn queries_a_parquet_file_from_a_script_as_windows_saves_it() {
 #[test]
 fn the_first_failure_ends_the_run() {
     let folder = tempfile::tempdir().unwrap();
-    let script = "SELECT 1 AS first; SELECT * FROM nowhere; SELECT 2 AS second";
+    let script = "SELECT 1 AS first; SELECT * FROM nowhere; SELECT 2 AS later";
     std::fs::write(folder.path().join("bad.sql"), script).unwrap();
     for (arguments, input) in [(&["-c", script][..], ""), (&["-f", "bad.sql"], ""), (&[], script)] {
         let (code, output, errors) = bwd(folder.path(), arguments, input);
-        assert!(code == 1 && output.contains("first") && !output.contains("second") && errors.contains("nowhere"));
+        assert!(code == 1 && output.contains("first") && !output.contains("later") && errors.contains("nowhere"));
     }
     let (code, _, errors) = bwd(folder.path(), &["-f", "missing.sql"], "");
     assert!(code == 1 && errors.contains("cannot read missing.sql"));

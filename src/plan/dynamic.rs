@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{JoinSide, Result};
@@ -26,6 +27,7 @@ use super::join::{BwdJoinExec, BwdKeysExec};
 use super::operator::Plan;
 use super::scan::BwdScanExec;
 use super::translate::{Expression, Scope, translate_filter};
+use crate::column::Layout;
 use crate::program::Predicate;
 
 /// One that was offered to a scan.
@@ -38,10 +40,11 @@ pub(super) struct DynamicFilter {
 }
 
 impl DynamicFilter {
-    /// `None` for any other filter.
-    pub fn new(expr: &Expression) -> Option<Arc<Self>> {
+    /// `None` for any other filter, and for keys without codes: stock fails to find the bounds of some.
+    pub fn new(expr: &Expression, schema: &Schema) -> Option<Arc<Self>> {
+        let has_codes = |key: &&Expression| key.data_type(schema).is_ok_and(|key| Layout::of(&key).is_some());
         let filter = Self { expr: Arc::clone(expr), keys: Mutex::default(), confirmed: AtomicBool::new(false) };
-        expr.is::<DynamicFilterPhysicalExpr>().then(|| Arc::new(filter))
+        (expr.is::<DynamicFilterPhysicalExpr>() && expr.children().iter().all(has_codes)).then(|| Arc::new(filter))
     }
 
     /// Until [`ConfirmDynamicFilters`] has done so, it must not be used.

@@ -17,8 +17,8 @@ pub(super) fn sql(expr: &Expression) -> String {
     text.char_indices().nth(MAX_CHARACTERS).map_or_else(|| text.clone(), |(end, _)| format!("{}...", &text[..end]))
 }
 
-#[derive(Default)]
-pub(super) struct Facts(Vec<(&'static str, String)>);
+#[derive(Clone, Default)]
+pub(crate) struct Facts(Vec<(&'static str, String)>);
 
 impl Facts {
     pub fn add(&mut self, name: &'static str, value: impl Display) {

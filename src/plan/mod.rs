@@ -17,6 +17,8 @@ mod provider;
 mod rule;
 mod scan;
 mod settings;
+#[cfg(feature = "cluster")]
+mod share;
 mod source;
 mod split;
 mod stream;
@@ -37,3 +39,12 @@ pub use settings::Settings;
 pub use source::{LoadObserver, LoadProgress};
 pub use split::{Bits, Split};
 pub use table::BwdTable;
+#[cfg(feature = "cluster")]
+pub(crate) use {
+    explain::Facts,
+    operator::{estimated_bytes, leaf_methods, partitions_for, properties, statistics},
+    provider::push_down,
+    share::fuse_on_share,
+    source::listing::{Listing, local_path},
+    stream::partition_of,
+};

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::Statistics;
+use datafusion::common::stats::Precision;
 use datafusion::physical_expr::EquivalenceProperties;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
@@ -11,11 +12,23 @@ use datafusion::physical_plan::{ExecutionPlan, Partitioning, PlanProperties};
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
 
-pub(super) fn statistics(plan: &Plan) -> Option<Arc<Statistics>> {
+/// Fewer rows than this are not worth a partition of their own.
+pub(super) const PARTITION_ROWS: usize = 1 << 16;
+
+pub(crate) fn partitions_for(rows: usize, threads: usize) -> usize {
+    (rows / PARTITION_ROWS).clamp(1, threads.max(1))
+}
+
+pub(crate) fn estimated_bytes(schema: &Schema, rows: usize) -> Precision<usize> {
+    let row: usize = schema.fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(24)).sum();
+    Precision::Inexact(rows * row)
+}
+
+pub(crate) fn statistics(plan: &Plan) -> Option<Arc<Statistics>> {
     StatisticsContext::new().compute(&**plan, &StatisticsArgs::new()).ok()
 }
 
-pub(super) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProperties> {
+pub(crate) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProperties> {
     let properties = PlanProperties::new(
         EquivalenceProperties::new(schema),
         Partitioning::UnknownPartitioning(partitions),
@@ -44,19 +57,19 @@ macro_rules! leaf_methods {
         }
     };
     (no expressions) => {
-        $crate::plan::operator::leaf_methods!();
+        leaf_methods!();
 
         fn apply_expressions(
             &self,
             _: &mut dyn FnMut(
-                &$crate::plan::translate::Expression,
+                &std::sync::Arc<dyn datafusion::physical_expr::PhysicalExpr>,
             ) -> Result<datafusion::common::tree_node::TreeNodeRecursion>,
         ) -> Result<datafusion::common::tree_node::TreeNodeRecursion> {
             Ok(datafusion::common::tree_node::TreeNodeRecursion::Continue)
         }
     };
 }
-pub(super) use leaf_methods;
+pub(crate) use leaf_methods;
 
 /// Implements `Debug` by the type's name, for DataFusion's traits that ask for it.
 macro_rules! debug_by_name {

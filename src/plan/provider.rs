@@ -33,6 +33,31 @@ pub(crate) fn needs_planner(expr: &Expr) -> Result<bool> {
     })
 }
 
+/// A scan takes, and applies exactly, each filter that needs no planner and is `acceptable`.
+pub(crate) fn push_down(filters: &[&Expr], acceptable: fn(&Expr) -> bool) -> Result<Vec<TableProviderFilterPushDown>> {
+    use TableProviderFilterPushDown::{Exact, Unsupported};
+    filters
+        .iter()
+        .map(|filter| Ok(if !needs_planner(filter)? && acceptable(filter) { Exact } else { Unsupported }))
+        .collect()
+}
+
+impl BwdTable {
+    /// A scan that does not first look for changes at the source.
+    pub(crate) async fn scan_as_loaded(
+        &self,
+        session: &dyn Session,
+        projection: Vec<usize>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let options =
+            self.0.settings.in_session(session.config_options()).options(session.config().target_partitions());
+        let execution = Execution::new(&self.0.table, options).await;
+        Ok(Arc::new(self.plan_scan(execution, projection, filters, limit, session.execution_props())?))
+    }
+}
+
 #[async_trait]
 impl TableProvider for BwdTable {
     fn schema(&self) -> SchemaRef {
@@ -57,14 +82,7 @@ impl TableProvider for BwdTable {
 
     /// What can be translated depends on the rows, so the scan takes every filter and sorts them then.
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
-        let support = |filter: &&Expr| {
-            Ok(if needs_planner(filter)? {
-                TableProviderFilterPushDown::Unsupported
-            } else {
-                TableProviderFilterPushDown::Exact
-            })
-        };
-        filters.iter().map(support).collect()
+        push_down(filters, |_| true)
     }
 
     async fn scan(
@@ -75,16 +93,8 @@ impl TableProvider for BwdTable {
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         self.refresh(Some(session)).await?;
-        let options =
-            self.0.settings.in_session(session.config_options()).options(session.config().target_partitions());
         let projection = projection.cloned().unwrap_or_else(|| (0..self.0.schema.fields().len()).collect());
-        Ok(Arc::new(self.plan_scan(
-            Execution::new(&self.0.table, options).await,
-            projection,
-            filters,
-            limit,
-            session.execution_props(),
-        )?))
+        self.scan_as_loaded(session, projection, filters, limit).await
     }
 
     async fn insert_into(
@@ -94,7 +104,7 @@ impl TableProvider for BwdTable {
         operation: InsertOp,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         if let Some(files) = &self.0.files {
-            return files.listing.insert_into(session, input, operation).await;
+            return files.listing.table.insert_into(session, input, operation).await;
         } else if operation != InsertOp::Append {
             return not_impl_err!("{operation} is not implemented for a table in memory");
         }

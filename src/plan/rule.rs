@@ -45,7 +45,12 @@ fn fuse_aggregate(plan: &Plan) -> Option<Plan> {
     let last = plan
         .downcast_ref::<AggregateExec>()
         .filter(|last| matches!(last.mode(), AggregateMode::Final | AggregateMode::FinalPartitioned))?;
-    let first = last.input().downcast_ref::<AggregateExec>().filter(|first| *first.mode() == AggregateMode::Partial)?;
+    fuse_partial_aggregate(last.input(), plan)
+}
+
+/// Stands for `plan`, which is the final aggregate over `partial`, or `partial` itself.
+pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan> {
+    let first = partial.downcast_ref::<AggregateExec>().filter(|first| *first.mode() == AggregateMode::Partial)?;
     let input = Input::find(first.input(), true)?;
     let scan = input.scan;
     let fused = || -> Translated<Plan> {
@@ -62,6 +67,7 @@ fn fuse_aggregate(plan: &Plan) -> Option<Plan> {
                 stock: Arc::clone(stock),
                 arguments: stock.expressions().iter().map(|argument| input.resolve(argument)).collect::<Result<_>>()?,
                 filter: filter.as_ref().map(|filter| input.resolve(filter)).transpose()?,
+                is_partial: Arc::ptr_eq(partial, plan),
             })
         });
         let calls = calls.collect::<Result<Vec<_>>>()?;

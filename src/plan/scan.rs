@@ -18,15 +18,12 @@ use super::dynamic::DynamicFilter;
 use super::explain::{Facts, sql};
 use super::filter::Filter;
 use super::input::table_column;
-use super::operator::{debug_by_name, leaf_methods, properties};
+use super::operator::{PARTITION_ROWS, debug_by_name, estimated_bytes, leaf_methods, partitions_for, properties};
 use super::stream::{Batches, Output};
 use super::translate::{Expression, substitute};
 use crate::column::Layout;
 use crate::program::Predicate;
 use crate::table::{Selection, Snapshot};
-
-/// Fewer rows than this are not worth a partition of their own.
-const PARTITION_ROWS: usize = 1 << 16;
 
 /// Rows between looks at a dynamic filter that is still changing.
 const STRETCH_ROWS: usize = 1 << 21;
@@ -54,7 +51,7 @@ debug_by_name!(BwdScanExec);
 
 /// How many partitions a scan of `filter` has.
 pub(super) fn partition_count(filter: &Filter) -> usize {
-    (filter.selection.rows() / PARTITION_ROWS).clamp(1, filter.execution.options.threads.max(1))
+    partitions_for(filter.selection.rows(), filter.execution.options.threads)
 }
 
 impl BwdScanExec {
@@ -90,7 +87,9 @@ impl BwdScanExec {
     /// This scan with the dynamic filters among those `offered`, if there are any.
     pub fn taking(&self, offered: &ChildPushdownResult) -> Option<Self> {
         let mut dynamic = self.dynamic.clone();
-        dynamic.extend(offered.parent_filters.iter().filter_map(|offer| DynamicFilter::new(&offer.filter)));
+        dynamic.extend(
+            offered.parent_filters.iter().filter_map(|offer| DynamicFilter::new(&offer.filter, &self.output.schema)),
+        );
         (dynamic.len() > self.dynamic.len() && self.limit.is_none()).then(|| Self {
             dynamic,
             statistics: Arc::default(),
@@ -154,9 +153,7 @@ impl BwdScanExec {
         } else {
             Statistics { num_rows: Precision::Inexact(rows), ..whole.to_inexact() }
         };
-        let row_bytes: usize =
-            self.output.schema.fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(24)).sum();
-        statistics.total_byte_size = Precision::Inexact(rows * row_bytes);
+        statistics.total_byte_size = estimated_bytes(&self.output.schema, rows);
         statistics
     }
 }

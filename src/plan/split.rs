@@ -1,5 +1,6 @@
 //! How many of each column's bits go to the devices.
 
+use std::fmt::{Display, Formatter};
 use std::str::FromStr;
 
 use datafusion::arrow::datatypes::Schema;
@@ -74,6 +75,24 @@ pub(super) struct Choice {
 
 fn bad_bits(text: &str) -> DataFusionError {
     plan_datafusion_err!("the bits in a split must be a whole number from 0 to 64, 'auto' or 'off', not '{text}'")
+}
+
+impl Display for Bits {
+    fn fmt(&self, f: &mut Formatter) -> std::fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Leading(bits) => write!(f, "{bits}"),
+            Self::Off => f.write_str("off"),
+        }
+    }
+}
+
+impl Display for Split {
+    /// Writes what [`Self::from_str`] reads.
+    fn fmt(&self, f: &mut Formatter) -> std::fmt::Result {
+        self.columns.iter().try_for_each(|(name, bits)| write!(f, "\"{}\"={bits}, ", name.replace('"', "\"\"")))?;
+        write!(f, "*={}", self.others)
+    }
 }
 
 impl FromStr for Split {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use datafusion::arrow::compute::{concat, filter_record_batch};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::cast::as_boolean_array;
@@ -13,11 +13,13 @@ use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus
 use datafusion::physical_plan::coop::make_cooperative;
 use datafusion::physical_plan::metrics::BaselineMetrics;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{ExecutionPlanProperties, execute_stream};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::fetch::Fetcher;
 use super::filter::{Filter, physical};
+use super::operator::Plan;
 use super::source::FileReader;
 use super::translate::Expression;
 use crate::cpu::TILE_ROWS;
@@ -199,6 +201,28 @@ fn evaluate_sparingly(filter: &Expression, batch: &RecordBatch) -> Result<ArrayR
         }
         result => result?.into_array(rows),
     }
+}
+
+/// One of the `count` partitions of an operator that only makes the `plan` for its work when it runs.
+pub(crate) fn partition_of(
+    plan: Plan,
+    partition: usize,
+    count: usize,
+    schema: SchemaRef,
+    context: Arc<TaskContext>,
+) -> Result<Batches> {
+    let own = (partition..plan.output_partitioning().partition_count()).step_by(count);
+    let streams: Vec<_> = match count {
+        1 => vec![execute_stream(plan, context)?],
+        _ => own.map(|partition| plan.execute(partition, Arc::clone(&context))).collect::<Result<_>>()?,
+    };
+    let batches = stream::select_all(streams).map(move |batch| {
+        // The plan's columns may have other names, or be nullable.
+        let (_, columns, rows) = batch?.into_parts();
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        Ok(RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &options)?)
+    });
+    Ok(batches.boxed())
 }
 
 /// Counts an operator's output in its metrics, and lets other tasks run between batches.

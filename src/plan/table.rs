@@ -12,6 +12,7 @@ use datafusion::datasource::listing::ListingTable;
 use datafusion::execution::context::ExecutionProps;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::Expr;
+use datafusion::object_store::path::Path;
 use datafusion::optimizer::simplify_expressions::{ExprSimplifier, SimplifyContext};
 use datafusion::physical_plan::collect_partitioned;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -23,7 +24,7 @@ use super::describe::describe_columns;
 use super::filter::Filter;
 use super::operator::debug_by_name;
 use super::scan::BwdScanExec;
-use super::source::{Files, LateRows, Tracker, load_stream};
+use super::source::{Files, LateRows, Listing, Tracker, load_stream};
 use super::split::Choice;
 use super::stream::Output;
 use super::{Bits, Settings, Split};
@@ -112,8 +113,10 @@ impl BwdTable {
     }
 
     /// The decomposed form of an in-memory or file-backed table, which is left as it is.
+    /// A `share` limits it to some of its files.
     pub(crate) async fn from_provider(
         source: &dyn TableProvider,
+        share: Option<Vec<Path>>,
         split: &Split,
         session: &dyn Session,
     ) -> Result<Self> {
@@ -123,7 +126,7 @@ impl BwdTable {
         let (mut files, mut late_rows) = (None, LateRows::default());
         let load = async {
             if let Some(listing) = source.downcast_ref::<ListingTable>() {
-                let (opened, rows) = Files::open(listing, session).await?;
+                let (opened, rows) = Files::open(Listing::new(listing, share), session).await?;
                 let loaded = opened.columns_to_load(&bits, session).await?;
                 let (snapshot, versions) = opened.load_all(turned_off(&bits), loaded, session, rows).await?;
                 *opened.loaded.lock() = Arc::new(versions);
@@ -156,7 +159,6 @@ impl BwdTable {
         let table = Self(Arc::new(Shared {
             files,
             late_rows: Mutex::new(late_rows),
-
             traits,
             ..Shared::new(snapshot, settings)?
         }));

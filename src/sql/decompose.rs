@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::catalog::TableProvider;
 use datafusion::common::{Result, TableReference, exec_err, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::TableType;
 
+use super::decomposed::Decomposed;
 use super::replacements::Replacements;
-use crate::plan::{BwdTable, Split};
+use crate::plan::Split;
 
 pub(super) async fn decompose(
     state: &SessionState,
@@ -28,7 +28,7 @@ pub(super) async fn decompose(
     let full = reference.resolve(&options.catalog.default_catalog, &options.catalog.default_schema);
     let is_default =
         *full.catalog == *options.catalog.default_catalog && *full.schema == *options.catalog.default_schema;
-    table.describe(&if is_default { full.table.to_string() } else { full.to_string() })
+    table.describe(&if is_default { full.table.to_string() } else { full.to_string() }, state).await
 }
 
 async fn replace(
@@ -36,29 +36,25 @@ async fn replace(
     reference: &TableReference,
     split: &Split,
     replacements: &Replacements,
-) -> Result<BwdTable> {
+) -> Result<Decomposed> {
     let (schema, name) = (state.schema_for_ref(reference.clone())?, reference.table());
     let _turn = replacements.turn.lock().await;
     let source = if schema.table_exist(name) { schema.table(name).await? } else { None };
     let Some(source) = source else { return plan_err!("there is no such table") };
-    let table = match source.downcast_ref::<BwdTable>().cloned().or_else(|| replacements.of(&source)) {
-        Some(table) => {
-            table.refresh(Some(state)).await?;
-            table.resplit(split, Some(state)).await?;
-            table
-        }
+    let table = match Decomposed::of(&source).or_else(|| replacements.of(&source)) {
+        Some(table) => table.resplit(split, state).await.map(|()| table)?,
         None if source.table_type() == TableType::View => {
             return plan_err!("it is a view, whose changes cannot be followed; decompose the tables that it reads");
         }
-        None => BwdTable::from_provider(&*source, split, state).await?,
+        None => Decomposed::new(&*source, &reference.to_string(), split, state).await?,
     };
-    if source.is::<BwdTable>() {
+    if Decomposed::of(&source).is_some() {
         return Ok(table);
     } else if !schema.table(name).await?.is_some_and(|current| Arc::ptr_eq(&current, &source)) {
         return exec_err!("it was dropped or replaced while it was being read");
     }
     schema.deregister_table(name)?;
-    if let Err(error) = schema.register_table(name.into(), Arc::new(table.clone()) as Arc<dyn TableProvider>) {
+    if let Err(error) = schema.register_table(name.into(), table.provider()) {
         return schema.register_table(name.into(), source).and(Err(error));
     }
     replacements.add(&source, table.clone());

@@ -7,16 +7,17 @@ use datafusion::arrow::compute::concat_batches;
 use datafusion::catalog::{TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::{Result, plan_datafusion_err};
 use datafusion::execution::SessionState;
+use datafusion::prelude::SessionConfig;
+use futures::future::try_join_all;
 
 use super::decompose::decompose;
+use super::decomposed::{Decomposed, all_devices, report_schema};
 use super::replacements::Replacements;
-use crate::plan::{
-    BwdTable, Command, Split, bounds, bounds_schema, columns_schema, debug_by_name, describe_devices, devices_schema,
-};
+use crate::plan::{Command, Split, bounds, bounds_schema, columns_schema, debug_by_name, devices_schema};
 use crate::table::settle_all;
 
 /// Makes the command for a call's arguments. `None` where their number is wrong.
-type Plan = dyn Fn(&[&str]) -> Result<Option<Command>> + Send + Sync;
+type Plan = dyn Fn(&[&str], &SessionConfig) -> Result<Option<Command>> + Send + Sync;
 
 struct Function {
     usage: &'static str,
@@ -29,7 +30,7 @@ impl TableFunctionImpl for Function {
     fn call_with_args(&self, arguments: TableFunctionArgs) -> Result<Arc<dyn TableProvider>> {
         let strings: Option<Vec<_>> =
             arguments.exprs().iter().map(|argument| argument.as_literal()?.try_as_str()?).collect();
-        let command = strings.map(|strings| (self.plan)(&strings)).transpose()?.flatten();
+        let command = strings.map(|strings| (self.plan)(&strings, arguments.session().config())).transpose()?.flatten();
         Ok(Arc::new(command.ok_or_else(|| plan_datafusion_err!("wrong arguments; the form is {}", self.usage))?))
     }
 }
@@ -39,14 +40,14 @@ pub(super) fn register(state: &mut SessionState, replacements: Arc<Replacements>
     add(
         "bwd_decompose",
         "bwd_decompose('table' [, 'column=BITS, *=BITS'])",
-        Box::new(move |arguments| {
+        Box::new(move |arguments, config| {
             let (name, split) = match arguments {
                 [name] => (name.to_string(), Split::default()),
                 [name, split] => (name.to_string(), split.parse()?),
                 _ => return Ok(None),
             };
             let call = Arc::new((name, split, Arc::clone(&replacements)));
-            Ok(Some(Command::new("bwd_decompose", columns_schema(), move |state| {
+            Ok(Some(Command::new("bwd_decompose", report_schema(columns_schema(), config), move |state| {
                 let call = Arc::clone(&call);
                 async move { decompose(&state, &call.0, &call.1, &call.2).await }
             })))
@@ -55,22 +56,25 @@ pub(super) fn register(state: &mut SessionState, replacements: Arc<Replacements>
     add(
         "bwd_columns",
         "bwd_columns()",
-        Box::new(|arguments| {
-            Ok(arguments.is_empty().then(|| Command::new("bwd_columns", columns_schema(), all_columns)))
+        Box::new(|arguments, config| {
+            Ok(arguments
+                .is_empty()
+                .then(|| Command::new("bwd_columns", report_schema(columns_schema(), config), all_columns)))
         }),
     );
     add(
         "bwd_devices",
         "bwd_devices()",
-        Box::new(|arguments| {
-            let devices = |state: Arc<SessionState>| async move { describe_devices(state.config_options()).await };
-            Ok(arguments.is_empty().then(|| Command::new("bwd_devices", devices_schema(), devices)))
+        Box::new(|arguments, config| {
+            Ok(arguments
+                .is_empty()
+                .then(|| Command::new("bwd_devices", report_schema(devices_schema(), config), all_devices)))
         }),
     );
     add(
         "bwd_bounds",
         "bwd_bounds('SELECT count(*), sum(x) FROM t WHERE ...')",
-        Box::new(|arguments| {
+        Box::new(|arguments, _| {
             let [query] = arguments else { return Ok(None) };
             let query: Arc<str> = (*query).into();
             Ok(Some(Command::new("bwd_bounds", bounds_schema(), move |state| {
@@ -92,9 +96,7 @@ async fn all_columns(state: Arc<SessionState>) -> Result<RecordBatch> {
         {
             let is_default = catalog_name == defaults.default_catalog && schema_name == defaults.default_schema;
             for name in schema.table_names() {
-                if let Some(table) =
-                    schema.table(&name).await?.and_then(|table| table.downcast_ref::<BwdTable>().cloned())
-                {
+                if let Some(table) = schema.table(&name).await?.as_ref().and_then(Decomposed::of) {
                     tables
                         .push((if is_default { name } else { format!("{catalog_name}.{schema_name}.{name}") }, table));
                 }
@@ -107,6 +109,6 @@ async fn all_columns(state: Arc<SessionState>) -> Result<RecordBatch> {
         let _ = table.refresh(Some(&*state)).await;
     }
     settle_all().await;
-    let batches = tables.iter().map(|(name, table)| table.describe(name)).collect::<Result<Vec<_>>>()?;
-    Ok(concat_batches(&columns_schema(), &batches)?)
+    let batches = try_join_all(tables.iter().map(|(name, table)| table.describe(name, &state))).await?;
+    Ok(concat_batches(&report_schema(columns_schema(), state.config()), &batches)?)
 }

@@ -154,7 +154,7 @@ impl Deferred {
             return count_batch(0);
         }
         let _turn = if self.table.is::<MemTable>() { Some(self.replacements.turn.lock().await) } else { None };
-        let table = self.replacements.of(&self.table).map_or(self.table, |table| Arc::new(table));
+        let table = self.replacements.of(&self.table).map_or(self.table, |table| table.provider());
         let plan = match assignments {
             Some(assignments) => table.update(&*state, assignments, filters).await?,
             None => table.delete_from(&*state, filters).await?,

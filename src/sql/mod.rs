@@ -1,6 +1,7 @@
 //! The `bwd_*` functions, and the one call that adds everything to a session.
 
 mod decompose;
+mod decomposed;
 mod functions;
 mod guard;
 mod replacements;
@@ -44,12 +45,21 @@ pub fn enable(context: &SessionContext) {
     let before = rules.iter().rposition(|rule| {
         ["aggregate_statistics", "join_selection", "LimitedDistinctAggregation"].contains(&rule.name())
     });
-    rules.insert(before.map_or(0, |index| index + 1), Arc::new(FuseOperators));
+    let position = before.map_or(0, |index| index + 1);
+    rules.insert(position, Arc::new(FuseOperators));
     rules.push(Arc::new(ConfirmDynamicFilters));
 
     let replacements = Arc::new(Replacements::default());
-    let planner =
-        guard::GuardedPlanner { inner: Arc::clone(state.query_planner()), replacements: Arc::clone(&replacements) };
+    let planner = Arc::clone(state.query_planner());
+    #[cfg(feature = "cluster")]
+    let planner = match crate::cluster::Coordinator::of(state.config()) {
+        Some(coordinator) => {
+            rules.insert(position, Arc::new(crate::cluster::PushToWorkers));
+            Arc::new(crate::cluster::ClusterPlanner { inner: planner, coordinator })
+        }
+        None => planner,
+    };
+    let planner = guard::GuardedPlanner { inner: planner, replacements: Arc::clone(&replacements) };
     let mut builder = SessionStateBuilder::new_from_existing(state.clone());
     if let Some(analyzer) = builder.analyzer() {
         analyzer.rules.splice(..0, [Arc::clone(&replacements) as _, Arc::new(BalanceFilters) as _]);

@@ -11,22 +11,22 @@ use datafusion::logical_expr::{LogicalPlan, TableSource};
 use datafusion::optimizer::AnalyzerRule;
 use parking_lot::Mutex;
 
-use crate::plan::BwdTable;
+use super::decomposed::Decomposed;
 
 /// Plans keep the provider that they were made with, and would answer from its old rows.
 #[derive(Debug, Default)]
 pub(super) struct Replacements {
-    replaced: Mutex<Vec<(Weak<dyn TableProvider>, BwdTable)>>,
+    replaced: Mutex<Vec<(Weak<dyn TableProvider>, Decomposed)>>,
     /// Held while a table is replaced, and while stock changes the rows of one in place.
     pub turn: tokio::sync::Mutex<()>,
 }
 
 impl Replacements {
-    pub fn add(&self, source: &Arc<dyn TableProvider>, table: BwdTable) {
+    pub fn add(&self, source: &Arc<dyn TableProvider>, table: Decomposed) {
         self.replaced.lock().push((Arc::downgrade(source), table));
     }
 
-    pub fn of(&self, source: &Arc<dyn TableProvider>) -> Option<BwdTable> {
+    pub fn of(&self, source: &Arc<dyn TableProvider>) -> Option<Decomposed> {
         let replaced = self.replaced.lock();
         replaced
             .iter()
@@ -43,7 +43,7 @@ impl Replacements {
 
     fn rebind(&self, source: &mut Arc<dyn TableSource>) -> bool {
         let table = source_as_provider(source).ok().and_then(|provider| self.of(&provider));
-        table.map(|table| *source = provider_as_source(Arc::new(table))).is_some()
+        table.map(|table| *source = provider_as_source(table.provider())).is_some()
     }
 }
 

@@ -47,7 +47,10 @@ impl Engine {
                 let function = self.context.table_function("bwd_decompose").unwrap();
                 let call =
                     function.create_table_provider_with_args(TableFunctionArgs::new(&arguments, &state)).unwrap();
-                Run::of(self.context.read_table(call).unwrap()).await.unwrap();
+                if let Err(error) = Run::of(self.context.read_table(call).unwrap()).await {
+                    // One file's schema cannot be changed.
+                    assert!(error.to_string().contains("does not support deregistering"), "{error}");
+                }
             }
         }
     }

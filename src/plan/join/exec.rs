@@ -3,7 +3,7 @@
 use std::fmt::Formatter;
 use std::sync::{Arc, OnceLock};
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DataFusionError, Result, Statistics};
@@ -21,11 +21,9 @@ use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::spill::get_record_batch_memory_size;
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, execute_stream,
-};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, execute_stream};
 use futures::future::{BoxFuture, Shared, try_join_all};
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
 use super::star::{Star, Top};
 use crate::plan::dynamic::ConfirmDynamicFilters;
@@ -33,6 +31,7 @@ use crate::plan::explain::Facts;
 use crate::plan::input::Input;
 use crate::plan::operator::{Plan, debug_by_name, properties, statistics};
 use crate::plan::scan::BwdScanExec;
+use crate::plan::stream::partition_of;
 use crate::plan::translate::{Expression, Refusal, Translated};
 use crate::table::on_pool;
 
@@ -197,19 +196,8 @@ impl ExecutionPlan for BwdJoinExec {
         let (count, schema) = (self.properties.partitioning.partition_count(), self.schema());
         let batches = async move {
             let (plan, memory) = preparing.await.map_err(DataFusionError::Shared)?;
-            let partitions = (partition..plan.output_partitioning().partition_count()).step_by(count);
-            let streams: Vec<_> = match count {
-                1 => vec![execute_stream(plan, context)?],
-                _ => {
-                    partitions.map(|partition| plan.execute(partition, Arc::clone(&context))).collect::<Result<_>>()?
-                }
-            };
-            Ok::<_, DataFusionError>(stream::select_all(streams).map(move |batch| {
-                // A column that stands in for its equal has another name, and may be nullable.
-                let (_memory, (_, columns, rows)) = (&memory, batch?.into_parts());
-                let options = RecordBatchOptions::new().with_row_count(Some(rows));
-                Ok(RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &options)?)
-            }))
+            // The closure holds the memory until the stream is dropped.
+            partition_of(plan, partition, count, schema, context).map(|batches| batches.inspect(move |_| _ = &memory))
         };
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches.try_flatten_stream())))
     }

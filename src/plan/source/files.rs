@@ -9,16 +9,14 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, exec_err};
-use datafusion::datasource::listing::helpers::pruned_partition_list;
-use datafusion::datasource::listing::{ListingTable, PartitionedFile};
+use datafusion::datasource::listing::PartitionedFile;
 use datafusion::execution::TaskContext;
-use datafusion::execution::cache::TableScopedPath;
 use datafusion::object_store::ObjectMeta;
 use datafusion::object_store::path::Path;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 
-use super::{FileReader, FileRows, Tracker};
+use super::{FileReader, FileRows, Listing, Tracker};
 use crate::column::Layout;
 use crate::plan::split::{Bits, Choice};
 use crate::table::{Format, Loader, Origin, Snapshot, StoredSegment, merge_small};
@@ -33,90 +31,34 @@ const MIN_SAMPLE_ROWS: usize = 1000;
 pub(in crate::plan) type Versions = Vec<ObjectMeta>;
 
 pub(in crate::plan) struct Files {
-    pub listing: ListingTable,
+    pub listing: Listing,
     pub reader: FileReader,
     /// What the table's current snapshot holds.
     pub loaded: Mutex<Arc<Versions>>,
-    /// Two listings at once could leave the older in DataFusion's cache.
-    listing_turn: tokio::sync::Mutex<()>,
 }
 
 fn versions(files: &[PartitionedFile]) -> impl Iterator<Item = &ObjectMeta> {
     files.iter().map(|file| &file.object_meta)
 }
 
-/// Forgets a cached listing, unless it is of a remote store and the user has set how long it may be kept.
-fn forget_listing(listing: &ListingTable, session: &dyn Session) {
-    let Some(cache) = session.runtime_env().cache_manager.get_list_files_cache() else { return };
-    for location in
-        listing.table_paths().iter().filter(|location| location.scheme() == "file" || cache.cache_ttl().is_none())
-    {
-        cache.remove(&TableScopedPath { table: location.get_table_ref().clone(), path: location.prefix().clone() });
-    }
-}
-
-/// When a local file last changed. Unlike its modification time, no tool can set this back.
-fn change_time(path: &Path) -> Option<String> {
-    let metadata = std::fs::metadata(std::path::Path::new("/").join(path.as_ref())).ok()?;
-    #[cfg(unix)]
-    let time =
-        (std::os::unix::fs::MetadataExt::ctime(&metadata), std::os::unix::fs::MetadataExt::ctime_nsec(&metadata));
-    #[cfg(not(unix))]
-    let time = metadata.created().ok()?;
-    Some(format!("{time:?}"))
-}
-
-/// The files as they are now, by path.
-async fn list(listing: &ListingTable, session: &dyn Session) -> Result<Vec<PartitionedFile>> {
-    let (options, mut files) = (listing.options(), Vec::new());
-    forget_listing(listing, session);
-    for location in listing.table_paths() {
-        let store = session.runtime_env().object_store(location)?;
-        let listed = pruned_partition_list(
-            session,
-            &*store,
-            location,
-            &[],
-            &options.file_extension,
-            &options.table_partition_cols,
-        )
-        .await?;
-        files.extend(listed.try_collect::<Vec<_>>().await?);
-    }
-    if listing.table_paths().iter().all(|location| location.scheme() == "file") {
-        files.iter_mut().for_each(|file| file.object_meta.version = change_time(file.path()));
-    }
-    files.sort_by(|a, b| a.path().cmp(b.path()));
-    files.dedup_by(|a, b| a.path() == b.path());
-    Ok(files)
-}
-
 impl Files {
     /// Also returns the table's rows, if known.
-    pub async fn open(listing: &ListingTable, session: &dyn Session) -> Result<(Self, Option<usize>)> {
-        let first_file = list(listing, session).await?.into_iter().next();
-        let (reader, rows) = FileReader::new(listing, first_file, session).await?;
-        Ok((
-            Self { listing: listing.clone(), reader, loaded: Mutex::default(), listing_turn: Default::default() },
-            rows,
-        ))
-    }
-
-    async fn list(&self, session: &dyn Session) -> Result<Vec<PartitionedFile>> {
-        let _turn = self.listing_turn.lock().await;
-        list(&self.listing, session).await
+    pub async fn open(listing: Listing, session: &dyn Session) -> Result<(Self, Option<usize>)> {
+        let first_file = listing.files(session).await?.into_iter().next();
+        let (reader, rows) = FileReader::new(&listing.table, first_file, session).await?;
+        Ok((Self { listing, reader, loaded: Mutex::default() }, rows))
     }
 
     pub async fn have_changed(&self, session: &dyn Session) -> Result<bool> {
-        let files = self.list(session).await?;
+        let files = self.listing.files(session).await?;
         Ok(!versions(&files).eq(self.loaded.lock().iter()))
     }
 
     /// Which columns to load. Parquet can hand out single rows, so it keeps those that gain nothing from codes.
     pub async fn columns_to_load(&self, choices: &[Choice], session: &dyn Session) -> Result<Vec<bool>> {
         let layouts: Vec<_> =
-            self.listing.schema().fields().iter().map(|field| Layout::of(field.data_type())).collect();
-        let in_file = layouts.len() - self.listing.options().table_partition_cols.len();
+            self.listing.table.schema().fields().iter().map(|field| Layout::of(field.data_type())).collect();
+        let in_file = layouts.len() - self.listing.table.options().table_partition_cols.len();
         let fetchable = |column: usize| self.reader.is_parquet && column < in_file;
         let mut loaded: Vec<_> = (0..layouts.len())
             .map(|column| !fetchable(column) || (layouts[column].is_some() && choices[column].bits != Bits::Off))
@@ -130,7 +72,7 @@ impl Files {
             return Ok(loaded);
         }
         let (context, mut sample, mut rows) = (session.task_ctx(), vec![Vec::new(); strings.len()], 0);
-        let mut files = self.list(session).await?.into_iter().take(64);
+        let mut files = self.listing.files(session).await?.into_iter().take(64);
         while let Some(file) = files.next().filter(|_| rows < SAMPLE_ROWS) {
             let mut batches = self.reader.read(file, &strings, &context)?;
             while let Some(batch) = batches.try_next().await?.filter(|_| rows < SAMPLE_ROWS) {
@@ -159,7 +101,7 @@ impl Files {
         rows: Option<usize>,
     ) -> Result<(Snapshot, Versions)> {
         let empty = Snapshot::new(
-            Format::new(self.listing.schema(), off, loaded, Some(&session.runtime_env().memory_pool)),
+            Format::new(self.listing.table.schema(), off, loaded, Some(&session.runtime_env().memory_pool)),
             Vec::new(),
         );
         self.refresh(&empty, &Versions::new(), session, Tracker::new(session.config(), rows)).await
@@ -175,7 +117,7 @@ impl Files {
     ) -> Result<(Snapshot, Versions)> {
         let (format, tracker) = (&previous.format, Arc::new(tracker));
         let (mut segments, mut held) = (previous.segments.clone(), held.clone());
-        let mut files = self.list(session).await?;
+        let mut files = self.listing.files(session).await?;
         for _ in 0..MAX_ATTEMPTS {
             let known: HashMap<&Path, &ObjectMeta> = held.iter().map(|version| (&version.location, version)).collect();
             let (kept, added): (Vec<_>, Vec<_>) =
@@ -185,7 +127,7 @@ impl Files {
                 .iter()
                 .for_each(|file| _ = session.runtime_env().cache_manager.get_file_metadata_cache().remove(file.path()));
             let loaded = self.load(format, added, session, &tracker).await;
-            let now = self.list(session).await?;
+            let now = self.listing.files(session).await?;
             let still_there: HashMap<&Path, &ObjectMeta> =
                 versions(&now).map(|version| (&version.location, version)).collect();
             let settled = versions(&files).all(|version| still_there.get(&version.location) == Some(&version));

@@ -53,6 +53,8 @@ pub(crate) struct AggregateCall {
     pub stock: Arc<AggregateFunctionExpr>,
     pub arguments: Vec<Expression>,
     pub filter: Option<Expression>,
+    /// Whether it yields stock's state for a final aggregate, rather than its value.
+    pub is_partial: bool,
 }
 
 /// Reads one value for each group out of the totals.
@@ -240,7 +242,10 @@ impl Numbers<'_> {
 
 enum Output {
     Plain(Measure),
-    Average(Measure),
+    Average {
+        measure: Measure,
+        is_partial: bool,
+    },
     /// Another program also groups by the argument, which has `radix` digits.
     Distinct {
         program: usize,
@@ -269,7 +274,7 @@ impl Grouped {
         numbers.builder.slot(Fold::Count, &Predicate::TRUE);
 
         let (mut programs, mut outputs) = (Vec::new(), Vec::new());
-        for AggregateCall { stock, arguments, filter } in calls {
+        for &AggregateCall { ref stock, ref arguments, ref filter, is_partial } in calls {
             let filter = filter.as_ref().map_or(Ok(Predicate::TRUE), |filter| translate_filter(scope, filter))?;
             let output = match (Function::of(stock.fun())?, &arguments[..], stock.is_distinct()) {
                 (Function::Count, _, false) => {
@@ -280,7 +285,7 @@ impl Grouped {
                         reading: Reading::Count,
                     })
                 }
-                (Function::Count, [argument], true) => {
+                (Function::Count, [argument], true) if !is_partial => {
                     let mut numbers = with_keys.clone();
                     let key = numbers.key(argument)?;
                     let radix = numbers.builder.group_by(&key)?;
@@ -301,7 +306,11 @@ impl Grouped {
                         return refuse("a sum may exceed 128 bits");
                     }
                     let measure = numbers.sum(value, &filter);
-                    if function == Function::Sum { Output::Plain(measure) } else { Output::Average(measure) }
+                    if function == Function::Sum {
+                        Output::Plain(measure)
+                    } else {
+                        Output::Average { measure, is_partial }
+                    }
                 }
                 _ => return refuse(format!("{} is not computed on codes", stock.name())),
             };
@@ -334,13 +343,17 @@ impl Grouped {
         for (output, stock) in &self.outputs {
             columns.push(match output {
                 Output::Plain(measure) => measure.values(snapshot, &totals[0], groups, stock.field().data_type())?,
-                Output::Average(measure) => {
-                    // Stock divides, so that scale, rounding and overflow are its own.
+                Output::Average { measure, is_partial } => {
                     let counts = groups
                         .iter()
                         .map(|&group| Some(totals[0].get(group, measure.count) as u64).filter(|&count| count > 0))
                         .collect::<UInt64Array>();
                     let sums = measure.values(snapshot, &totals[0], groups, stock.state_fields()?[1].data_type())?;
+                    if *is_partial {
+                        columns.extend([Arc::new(counts), sums]);
+                        continue;
+                    }
+                    // Stock divides, so that scale, rounding and overflow are its own.
                     let mut averages = stock.create_groups_accumulator()?;
                     averages.merge_batch(
                         &[Arc::new(counts), sums],
