@@ -151,7 +151,9 @@ async fn any_query_runs_on_one_worker_and_on_three() {
             "SELECT k, v % 2, median(d) FROM t GROUP BY ROLLUP (k, v % 2) ORDER BY 1, 2",
             "SELECT id, note FROM t WHERE k <> 'k1' ORDER BY v DESC, id LIMIT 5 OFFSET 2",
             "SELECT count(*) FROM (SELECT * FROM t LIMIT 7)",
-            "SELECT max(n) FROM (SELECT row_number() OVER (PARTITION BY v ORDER BY id) AS n FROM t)",
+            "SELECT sum(n) FROM (SELECT count(*) FILTER (WHERE d = 1) OVER (PARTITION BY v ORDER BY id) AS n FROM t)",
+            "SELECT count(*) FROM t GROUP BY GROUPING SETS (())",
+            "SELECT count(*) FROM t WHERE arrow_cast(v, 'Float16') < arrow_cast(3.5, 'Float16')",
             "SELECT count(*) FROM (SELECT id FROM t UNION SELECT v FROM t)",
             "SELECT count(*) FROM t WHERE id NOT IN (SELECT v FROM t WHERE v > 5)",
             "SELECT count(*), sum(v - (SELECT min(id) + 1 FROM t)) FROM t WHERE v > (SELECT avg(v) FROM t)",
@@ -216,6 +218,18 @@ async fn changed_files_show_in_the_next_query() {
     assert!(error.contains("2.parquet") && error.contains("on worker http://127.0.0.1:"), "{error}");
     setup.write(2, 1).await;
     assert_eq!(sql(&setup.ours, count).await, "361");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_may_start_without_files_and_keeps_its_sessions_csv_defaults() {
+    let setup = Setup::new(2);
+    let create = format!("CREATE EXTERNAL TABLE c(a INT) STORED AS CSV LOCATION '{}/'", setup.path("c"));
+    let insert = "INSERT INTO c VALUES (1), (2)";
+    for statement in ["SET datafusion.catalog.has_header = false", &create, "SELECT * FROM bwd_decompose('c')", insert]
+    {
+        sql(&setup.ours, statement).await;
+    }
+    assert_eq!(sql(&setup.ours, "SELECT sum(a) FROM c").await, "3");
 }
 
 #[tokio::test(flavor = "multi_thread")]

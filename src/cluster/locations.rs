@@ -38,15 +38,12 @@ impl Locations {
 
     pub fn check(&self, store: &ObjectStoreUrl, path: &Path) -> Result<()> {
         let is_allowed = if store.as_str().starts_with("file:") {
-            local_path(path).canonicalize().is_ok_and(|real| self.local.iter().any(|allowed| real.starts_with(allowed)))
+            // A folder may not exist before the first INSERT.
+            let real = local_path(path).ancestors().find_map(|path| path.canonicalize().ok());
+            real.is_some_and(|real| self.local.iter().any(|allowed| real.starts_with(allowed)))
         } else {
             self.remote.iter().any(|allowed| allowed.object_store() == *store && path.prefix_matches(allowed.prefix()))
         };
-        // One message for both cases, so that it says nothing about files elsewhere.
-        if is_allowed {
-            Ok(())
-        } else {
-            exec_err!("{store}{path} is outside the worker's allowed locations, or does not exist there")
-        }
+        if is_allowed { Ok(()) } else { exec_err!("{store}{path} is outside the worker's allowed locations") }
     }
 }

@@ -120,6 +120,8 @@ impl Host {
             loaded
         };
         let mut turn = turn.lock().await;
+        // How files are read is learnt from the first, so a share that had none starts anew.
+        turn.take_if(|loaded| loaded.files.is_empty() && !request.files.is_empty());
         let loaded = match &mut *turn {
             Some(loaded) => loaded,
             empty => empty.insert(self.load(request).await?),

@@ -2,14 +2,17 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::{SchemaRef, UInt32Type, UInt64Type};
 use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
 use datafusion::common::{ColumnStatistics, Constraints, Result, Statistics, project_schema};
-use datafusion::datasource::listing::ListingTable;
+use datafusion::datasource::file_format::csv::CsvFormat;
+use datafusion::datasource::listing::{ListingTable, ListingTableConfig};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
@@ -18,6 +21,7 @@ use futures::channel::oneshot;
 use parking_lot::Mutex;
 
 use super::Coordinator;
+use super::codec::is_portable;
 use super::request::{Action, FileVersion, Request, with_worker_column};
 use super::scan::BwdWorkersExec;
 use super::shares::LEASE;
@@ -59,16 +63,37 @@ async fn hold(coordinator: Arc<Coordinator>, identity: Request, mut dropped: one
     while action == Action::Keep {
         action =
             if tokio::time::timeout(LEASE / 5, &mut dropped).await.is_ok() { Action::Release } else { Action::Keep };
+        // A process that is exiting ends here, and so leaves its shares to the next.
+        tokio::time::sleep(Duration::from_millis(200)).await;
         let request = Request { action: action.into(), ..identity.clone() };
         // A worker that misses this lets the lease run out, and loads again if need be.
         _ = coordinator.ask(request, with_worker_column(&columns_schema()), coordinator.control.task_ctx()).await;
     }
 }
 
+/// The same table, without the options that its session would fill in.
+fn self_contained(source: &ListingTable, config: &ConfigOptions) -> Result<ListingTable> {
+    let mut options = source.options().clone();
+    let Some(csv) = options.format.downcast_ref::<CsvFormat>() else { return Ok(source.clone()) };
+    let mut csv = csv.options().clone();
+    csv.has_header.get_or_insert(config.catalog.has_header);
+    csv.newlines_in_values.get_or_insert(config.catalog.newlines_in_values);
+    options.format = Arc::new(CsvFormat::default().with_options(csv));
+    let schema = source.schema();
+    let in_files: Vec<_> = (0..schema.fields().len() - options.table_partition_cols.len()).collect();
+    let table = ListingTableConfig::new_with_multi_paths(source.table_paths().clone());
+    ListingTable::try_new(table.with_listing_options(options).with_schema(Arc::new(schema.project(&in_files)?)))
+}
+
 impl SpreadTable {
     /// The workers hear of it with [`Self::resplit`].
-    pub fn new(coordinator: Arc<Coordinator>, source: &ListingTable, name: &str) -> Result<Self> {
-        let scan = LogicalPlanBuilder::scan(name, provider_as_source(Arc::new(source.clone())), None)?;
+    pub fn new(
+        coordinator: Arc<Coordinator>,
+        source: &ListingTable,
+        name: &str,
+        config: &ConfigOptions,
+    ) -> Result<Self> {
+        let scan = LogicalPlanBuilder::scan(name, provider_as_source(Arc::new(self_contained(source, config)?)), None)?;
         let identity = Request {
             name: name.into(),
             definition: logical_plan_to_bytes(scan.plan())?,
@@ -148,7 +173,7 @@ impl TableProvider for SpreadTable {
     }
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
-        push_down(filters, |filter| filter.to_bytes().is_ok())
+        push_down(filters, is_portable)
     }
 
     async fn scan(

@@ -115,9 +115,8 @@ struct Sessions {
 impl Sessions {
     fn new(mut own: SessionState, shares: Arc<Shares>, channels: Channels) -> Self {
         let options = own.config_mut().options_mut();
-        // A worker lists at least what the coordinator does, and opens no file outside its share.
+        // A worker lists at least what the coordinator does.
         options.execution.listing_table_ignore_subdirectory = false;
-        options.execution.collect_statistics = false;
         options.extensions.insert(Settings::default());
         Self { own, own_device_memory: device::cap(), shares, channels, latest: Mutex::default() }
     }

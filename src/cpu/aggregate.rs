@@ -209,11 +209,30 @@ fn flag_rows(steps: Option<&[Step]>, segment: SegmentView, rows: &Rows, flags: &
     let Some(steps @ [_, ..]) = steps else {
         return flags.resize(rows.count(), if steps.is_some() { u64::MAX } else { 0 });
     };
-    let list = rows.to_list();
     let mut passing = match rows {
         Rows::Masked(mask) => mask.clone(),
         Rows::Listed(list) => Mask::of(list),
     };
     evaluate(steps, segment, &mut passing);
-    flags.extend(list.iter().map(|&row| u64::from(passing.contains(row)).wrapping_neg()));
+    match rows {
+        Rows::Listed(list) => flags.extend(list.iter().map(|&row| u64::from(passing.contains(row)).wrapping_neg())),
+        Rows::Masked(mask) => dispatch!(*SIMD, simd => spread_flags(simd, mask, &passing, flags)),
+    }
+}
+
+#[simd]
+fn spread_flags<S: Simd>(_: S, rows: &Mask, passing: &Mask, flags: &mut Vec<u64>) {
+    let [rows, passing]: [&[u64]; 2] = [rows, passing].map(|mask| bytemuck::cast_slice(&mask.lines));
+    for (&(mut rest), &passing) in rows.iter().zip(passing) {
+        let flag = |row: u32| (passing >> row & 1).wrapping_neg();
+        if rest == u64::MAX {
+            flags.extend((0..64).map(flag));
+        } else {
+            flags.extend((0..rest.count_ones()).map(|_| {
+                let row = rest.trailing_zeros();
+                rest &= rest - 1;
+                flag(row)
+            }));
+        }
+    }
 }

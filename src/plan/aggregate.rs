@@ -75,7 +75,7 @@ impl BwdAggregateExec {
         let mut candidates = Vec::new();
         for &order in self.extremes.iter().flatten() {
             let threshold = execution.threshold(selection, order, 1).await?;
-            candidates.push(threshold.map_or(Predicate::TRUE, |threshold| threshold.reached(&execution.snapshot)));
+            candidates.push(threshold.map_or(Predicate::TRUE, |threshold| threshold.reached()));
         }
         Ok(if candidates.is_empty() { selection.clone() } else { self.filter.narrowed(Predicate::any(candidates)) })
     }

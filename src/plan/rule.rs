@@ -99,7 +99,7 @@ fn fuse_top_k(plan: &Plan) -> Option<Plan> {
     let input = Input::of(sort.input()).filter(|input| input.scan.filter.leftovers.is_empty())?;
     let scope = Scope::of(&input.scan.filter.execution.snapshot);
     let orders = sort.expr().iter().map_while(|key| {
-        let column = scope.ordered_column(&input.resolve(&key.expr).ok()?)?;
+        let column = scope.coded_column(&input.resolve(&key.expr).ok()?)?;
         Some(Order { column, descending: key.options.descending, nulls_first: key.options.nulls_first })
     });
     let orders = Some(orders.collect::<Vec<_>>()).filter(|orders| !orders.is_empty())?;

@@ -65,22 +65,21 @@ impl BwdTopKExec {
     }
 
     async fn find_candidates(&self) -> Result<Vec<Candidates>> {
-        let (execution, snapshot) = (&self.filter.execution, &self.filter.execution.snapshot);
+        let execution = &self.filter.execution;
         let (mut found, mut tied, mut selection) = (Vec::new(), Predicate::TRUE, self.filter.selection.clone());
         for &order in &self.orders {
             execution.table.note_use(order.column, Use::Filtered);
-            let threshold = execution.threshold(&selection, order, self.k).await?;
-            let Some(threshold) = threshold.as_ref().filter(|threshold| threshold.crowded) else {
-                found.push((
-                    threshold
-                        .map_or(selection, |threshold| self.filter.narrowed(tied.and(threshold.reached(snapshot)))),
-                    None,
-                ));
-                return Ok(found);
+            let threshold = match execution.threshold(&selection, order, self.k).await? {
+                Some(threshold) if threshold.crowded => threshold,
+                threshold => {
+                    let reached = threshold.map(|threshold| self.filter.narrowed(tied.and(threshold.reached())));
+                    found.push((reached.unwrap_or(selection), None));
+                    return Ok(found);
+                }
             };
             // The many rows level with the threshold are thinned out by the next key.
-            found.push((self.filter.narrowed(tied.clone().and(threshold.beyond(snapshot))), None));
-            tied = tied.and(threshold.level(snapshot));
+            found.push((self.filter.narrowed(tied.clone().and(threshold.beyond)), None));
+            tied = tied.and(threshold.level);
             selection = self.filter.narrowed(tied.clone());
         }
         found.push((selection, self.all_keys.then_some(self.k)));

@@ -140,6 +140,23 @@ pub(crate) struct Aggregation {
 }
 
 impl Aggregation {
+    /// Counts the rows of each rank of `column`, which are below `null`, and as group `null` those not `valid`.
+    pub fn histogram(column: usize, null: u64, valid: Predicate) -> Self {
+        Self {
+            nodes: vec![
+                Node::Rank { column },
+                Node::Constant(null),
+                Node::Choose { condition: 0, then: 0, otherwise: 1 },
+            ],
+            narrow: vec![true; 3],
+            conditions: vec![valid],
+            slots: vec![Slot { fold: Fold::Count, condition: None }],
+            group: Some(2),
+            groups: null as usize + 1,
+            approximate: false,
+        }
+    }
+
     /// The columns whose ranks are read, in node order.
     pub fn columns(&self) -> impl Iterator<Item = usize> {
         self.nodes.iter().filter_map(|node| if let Node::Rank { column } = node { Some(*column) } else { None })

@@ -35,7 +35,7 @@ impl Decomposed {
     pub async fn new(source: &dyn TableProvider, name: &str, split: &Split, state: &SessionState) -> Result<Self> {
         #[cfg(feature = "cluster")]
         if let Some((coordinator, files)) = Coordinator::of(state.config()).zip(source.downcast_ref::<ListingTable>()) {
-            let table = SpreadTable::new(coordinator, files, name)?;
+            let table = SpreadTable::new(coordinator, files, name, state.config_options())?;
             return table.resplit(split, state).await.map(|()| Self::Spread(table));
         }
         BwdTable::from_provider(source, None, split, state).await.map(Self::Here)

@@ -5,21 +5,25 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::compute::{SortOptions, sort_to_indices};
 use datafusion::common::Result;
 
 use super::{Execution, Selection, Snapshot, Task};
+use crate::column::Layout;
 use crate::cpu::{self, Mask, Order};
-use crate::program::{Nulls, Predicate};
+use crate::program::{Aggregation, Nulls, Predicate};
 
 /// About this many candidates cost less to sort than a better threshold costs to find.
 const CANDIDATES: usize = 1 << 12;
 const MIN_SAMPLE_ROWS: usize = 1 << 20;
 
+/// A value in a sort order.
 pub(crate) struct Threshold {
-    order: Order,
-    /// `None` for NULL.
-    rank: Option<u64>,
-    /// Whether very many rows seem to have this very rank.
+    /// The rows that sort before it.
+    pub beyond: Predicate,
+    /// The rows that tie with it.
+    pub level: Predicate,
+    /// Whether very many rows seem to tie with it.
     pub crowded: bool,
 }
 
@@ -29,31 +33,27 @@ fn sort_key(order: Order, rank: Option<u64>) -> (bool, u64) {
 }
 
 impl Threshold {
-    /// The rows that sort before the threshold.
-    pub fn beyond(&self, snapshot: &Snapshot) -> Predicate {
-        let Order { column, descending, nulls_first } = self.order;
+    /// `None` is the rank of NULL.
+    fn at(snapshot: &Snapshot, order: Order, rank: Option<u64>, crowded: bool) -> Self {
+        let Order { column, descending, nulls_first } = order;
         let max = snapshot.domain(column).max_code;
-        let range = match self.rank {
+        let range = match rank {
             None => (!nulls_first).then_some([0, max]),
             Some(rank) if descending => (rank < max).then(|| [rank + 1, max]),
             Some(rank) => (rank > 0).then(|| [0, rank - 1]),
         };
-        snapshot.member(column, range.into_iter().collect(), nulls_first && self.rank.is_some())
-    }
-
-    /// The rows that tie with it.
-    pub fn level(&self, snapshot: &Snapshot) -> Predicate {
-        snapshot.member(
-            self.order.column,
-            self.rank.map(|rank| [rank, rank]).into_iter().collect(),
-            self.rank.is_none(),
-        )
+        let beyond = snapshot.member(column, range.into_iter().collect(), nulls_first && rank.is_some());
+        Self { beyond, level: having(snapshot, column, &[rank]), crowded }
     }
 
     /// The rows that sort before it or tie with it.
-    pub fn reached(&self, snapshot: &Snapshot) -> Predicate {
-        self.beyond(snapshot).or(self.level(snapshot))
+    pub fn reached(self) -> Predicate {
+        self.beyond.or(self.level)
     }
+}
+
+fn having(snapshot: &Snapshot, column: usize, ranks: &[Option<u64>]) -> Predicate {
+    snapshot.member(column, ranks.iter().flatten().map(|&rank| [rank; 2]).collect(), ranks.contains(&None))
 }
 
 impl Execution {
@@ -64,6 +64,9 @@ impl Execution {
         order: Order,
         k: usize,
     ) -> Result<Option<Threshold>> {
+        if Layout::of(self.snapshot.format.schema.field(order.column).data_type()) == Some(Layout::Text) {
+            return self.string_threshold(selection, order, k).await;
+        }
         let best = |segment: usize| {
             let facts = self.snapshot.facts(segment)[order.column];
             let rank = if order.descending { facts.ranks.max_key() } else { facts.ranks.base } as u64;
@@ -102,7 +105,36 @@ impl Execution {
         }
         let rank = by_bounds.into_iter().chain([ranks[k - 1].0]).min_by_key(|&rank| sort_key(order, rank)).flatten();
         let tied: usize = ranks.iter().filter(|(other, _)| *other == rank).map(|(_, weight)| weight).sum();
-        Ok(Some(Threshold { order, rank, crowded: tied > 8 && tied * (total / seen) > 16 * CANDIDATES }))
+        Ok(Some(Threshold::at(&self.snapshot, order, rank, tied > 8 && tied * (total / seen) > 16 * CANDIDATES)))
+    }
+
+    /// As [`Self::threshold`] for strings, whose ranks are in no order, so that each one's rows are counted.
+    async fn string_threshold(
+        self: &Arc<Self>,
+        selection: &Selection,
+        order: Order,
+        k: usize,
+    ) -> Result<Option<Threshold>> {
+        let (snapshot, Order { column, descending, nulls_first }) = (&self.snapshot, order);
+        let null = snapshot.domain(column).max_code + 1;
+        let program = Aggregation::histogram(column, null, !having(snapshot, column, &[None]));
+        let counts = self.aggregate(selection, selection.rows(), &Arc::new(program), Arc::default()).await?;
+        let rows = |rank: &Option<u64>| counts.get(rank.unwrap_or(null) as usize, 0) as usize;
+        let found: Vec<_> = (0..null).map(Some).chain([None]).filter(|rank| rows(rank) > 0).collect();
+        let options = SortOptions { descending, nulls_first };
+        // A dictionary with narrow keys may not hold them all at once.
+        let Ok(values) = snapshot.values(column, &found) else { return Ok(None) };
+        let sorted = sort_to_indices(&values, Some(options), Some(k))?;
+        let (sorted, mut seen): (Vec<_>, _) = (sorted.values().iter().map(|&index| found[index as usize]).collect(), 0);
+        let last = sorted.iter().position(|rank| {
+            seen += rows(rank);
+            seen >= k
+        });
+        Ok(last.map(|last| Threshold {
+            beyond: having(snapshot, column, &sorted[..last]),
+            level: having(snapshot, column, &sorted[last..=last]),
+            crowded: rows(&sorted[last]) > 16 * CANDIDATES,
+        }))
     }
 
     /// The ranks of each task's best rows, each with the number of rows that it stands for.

@@ -29,6 +29,18 @@ async fn repeated_keys_go_to_stocks_join_and_explain_says_so() {
 }
 
 #[tokio::test]
+async fn a_file_without_statistics_is_looked_up_only_if_it_is_small() {
+    let (context, folder) = (star().await, tempfile::tempdir().unwrap());
+    for (rows, is_looked_up) in [(100, true), (200_000, false)] {
+        let path = folder.path().join(format!("{rows}.csv")).display().to_string();
+        let create = format!("CREATE EXTERNAL TABLE f{rows} STORED AS CSV LOCATION '{path}'");
+        text(&context, &format!("COPY (SELECT value AS k FROM range({rows})) TO '{path}'; {create}")).await;
+        let run = run(&context, &format!("SELECT count(*) FROM t WHERE id IN (SELECT k FROM f{rows})")).await;
+        assert_eq!((run.text(), run.has("BwdJoinExec")), (rows.min(20_000).to_string(), is_looked_up));
+    }
+}
+
+#[tokio::test]
 async fn stocks_join_hands_its_exact_keys_down_to_the_scan() {
     let run = run(&star().await, "SELECT median(id + kind) FROM d JOIN t ON id = k").await;
     assert!(run.has("BwdKeysExec") && run.explain().contains("dynamic_filters="), "{}", run.explain());

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use datafusion::common::{JoinSide, JoinType, NullEquality, Statistics};
+use datafusion::datasource::physical_plan::FileScanConfig;
+use datafusion::datasource::source::DataSourceExec;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{BinaryExpr, Column};
 use datafusion::physical_expr::utils::collect_columns;
@@ -18,6 +20,7 @@ use crate::plan::translate::{Expression, substitute};
 const ROWS_PER_SCANNED_ROW: usize = 4;
 /// Up to this many rows, it costs little whatever the scan yields.
 pub(super) const SMALL_ROWS: usize = 1 << 16;
+const MIN_ROW_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
@@ -42,6 +45,19 @@ pub(in crate::plan) struct Dimension {
     pub(super) first_column: usize,
 }
 
+/// A generous guess at the rows that a plan's leaves yield, where files have no statistics.
+fn rows_read(plan: &Plan) -> Option<usize> {
+    if !plan.children().is_empty() {
+        return plan.children().into_iter().map(rows_read).sum();
+    }
+    statistics(plan)?.num_rows.get_value().copied().or_else(|| {
+        let files = plan.downcast_ref::<DataSourceExec>()?.data_source().downcast_ref::<FileScanConfig>()?;
+        let bytes: u64 =
+            files.file_groups.iter().flat_map(|group| group.iter()).map(|file| file.effective_size()).sum();
+        Some(bytes as usize / MIN_ROW_BYTES)
+    })
+}
+
 impl<'a> Input<'a> {
     /// The columns are the join's before its projection.
     pub(in crate::plan) fn of_join(join: &'a HashJoinExec) -> Option<Self> {
@@ -63,10 +79,10 @@ impl<'a> Input<'a> {
         let plan = plan_of(side.negate());
 
         let (statistics, scanned) = (statistics(plan)?, input.scan.filter.estimate());
-        let is_small = match statistics.num_rows.get_value() {
-            Some(&rows) => rows <= SMALL_ROWS.max(scanned.saturating_mul(ROWS_PER_SCANNED_ROW)),
-            // Stock would hold this side in memory too, or else the large one.
-            None => side == JoinSide::Right || scanned > SMALL_ROWS,
+        let is_small = match statistics.num_rows.get_value().copied().or_else(|| rows_read(plan)) {
+            Some(rows) => rows <= SMALL_ROWS.max(scanned.saturating_mul(ROWS_PER_SCANNED_ROW)),
+            // Stock would hold this side in memory too.
+            None => side == JoinSide::Right,
         };
         if !is_small || plan.boundedness().is_unbounded() {
             return None;

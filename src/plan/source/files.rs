@@ -45,7 +45,7 @@ impl Files {
     /// Also returns the table's rows, if known.
     pub async fn open(listing: Listing, session: &dyn Session) -> Result<(Self, Option<usize>)> {
         let first_file = listing.files(session).await?.into_iter().next();
-        let (reader, rows) = FileReader::new(&listing.table, first_file, session).await?;
+        let (reader, rows) = FileReader::new(&listing, first_file, session).await?;
         Ok((Self { listing, reader, loaded: Mutex::default() }, rows))
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{Result, exec_datafusion_err, exec_err, internal_datafusion_err};
 use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{ListingTable, PartitionedFile};
+use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
 use datafusion::datasource::source::{DataSource, DataSourceExec};
@@ -16,6 +16,7 @@ use datafusion::parquet::file::metadata::PageIndexPolicy;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::Listing;
 use crate::plan::stream::Batches;
 
 /// Attached to a loaded file: how many rows it has.
@@ -35,10 +36,11 @@ fn scan_config(plan: &Arc<dyn ExecutionPlan>) -> Option<&FileScanConfig> {
 impl FileReader {
     /// Arrow files come in two layouts, and `first_file` tells which. Also returns the table's rows, where its files' statistics tell.
     pub async fn new(
-        listing: &ListingTable,
+        listing: &Listing,
         first_file: Option<PartitionedFile>,
         session: &dyn Session,
     ) -> Result<(Self, Option<usize>)> {
+        let (is_share, listing) = (listing.share.lock().is_some(), &listing.table);
         let (options, schema) = (listing.options(), listing.schema());
         let (file_fields, partition_fields) =
             schema.fields().split_at(schema.fields().len() - options.table_partition_cols.len());
@@ -49,7 +51,8 @@ impl FileReader {
         let location =
             listing.table_paths().first().ok_or_else(|| exec_datafusion_err!("the table has no location"))?;
         // Only stock's own scan shows how the table adapts its files' schemas. A bad file is reported when it is read.
-        let stock = listing.scan(session, None, &[], None).await.ok();
+        // It may open any of the files, which a worker must not.
+        let stock = if is_share { None } else { listing.scan(session, None, &[], None).await.ok() };
         let stock = stock.as_ref().and_then(scan_config);
         let config = FileScanConfigBuilder::new(location.object_store(), source)
             .with_expr_adapter(stock.and_then(|stock| stock.expr_adapter_factory.clone()));

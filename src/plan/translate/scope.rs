@@ -88,11 +88,15 @@ impl<'a> Scope<'a> {
         Ok((key.column, key.domain))
     }
 
-    /// The table's own column that `expr` is, if its ranks are in the order of its values.
-    pub fn ordered_column(&self, expr: &Expression) -> Option<usize> {
+    /// The table's own column that `expr` is, if it is decomposed.
+    pub fn coded_column(&self, expr: &Expression) -> Option<usize> {
         let column = expr.downcast_ref::<Column>()?.index();
-        (self.snapshot.columns.get(column)?.domain.is_ok() && self.layout(column) != Some(Layout::Text))
-            .then_some(column)
+        self.snapshot.columns.get(column)?.domain.is_ok().then_some(column)
+    }
+
+    /// The same, if its ranks are in the order of its values.
+    pub fn ordered_column(&self, expr: &Expression) -> Option<usize> {
+        self.coded_column(expr).filter(|&column| self.layout(column) != Some(Layout::Text))
     }
 
     /// The column that `expr` is a deterministic function of, if there is just one.
