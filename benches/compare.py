@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ def same_value(ours: str, theirs: object) -> bool:
     try:
         return math.isclose(float(ours), float(str(theirs)), rel_tol=1e-6, abs_tol=1e-4)
     except ValueError:
-        return ours == ("" if theirs is None else str(theirs))
+        text = "" if theirs is None else theirs.isoformat() if isinstance(theirs, datetime) else str(theirs)
+        return ours == (text.lower() if isinstance(theirs, bool) else text)
 
 
 class Peer:

@@ -4,11 +4,11 @@ CREATE VIEW places AS
 SELECT n_nationkey AS place, n_name, r_name FROM tpch('nation', 1) JOIN tpch('region', 1) ON n_regionkey = r_regionkey;
 
 CREATE TABLE customer AS
-SELECT c_custkey, rpad(n_name, 9) || c_custkey % 10 AS c_city, n_name AS c_nation, r_name AS c_region
+SELECT c_custkey, rpad(n_name, 9) || (c_custkey % 10) AS c_city, n_name AS c_nation, r_name AS c_region
 FROM places JOIN tpch('customer', 6) ON c_nationkey = place;
 
 CREATE TABLE supplier AS
-SELECT s_suppkey, rpad(n_name, 9) || s_suppkey % 10 AS s_city, n_name AS s_nation, r_name AS s_region
+SELECT s_suppkey, rpad(n_name, 9) || (s_suppkey % 10) AS s_city, n_name AS s_nation, r_name AS s_region
 FROM places JOIN tpch('supplier', 6) ON s_nationkey = place;
 
 CREATE TABLE part AS

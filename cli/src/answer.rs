@@ -27,6 +27,12 @@ pub struct Answer {
 
 impl Answer {
     pub fn of(batches: &[RecordBatch]) -> Result<Self> {
+        // Threads would only disturb the next run of a small query.
+        if let [batch] = batches
+            && batch.num_rows() > 0
+        {
+            return Self::of_batch(batch);
+        }
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         let mut answer = Self::default();
         std::thread::scope(|scope| {

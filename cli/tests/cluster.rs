@@ -261,7 +261,17 @@ async fn a_worker_dies_during_a_query_and_comes_back() {
     assert!(try_sql(&setup.ours, query).await.unwrap_err().to_string().contains("no worker is up"));
 }
 
-/// Counts the rows of a CSV table at `location`, through the shell.
+#[test]
+fn the_guides_sql_runs() {
+    let setup = Setup::new(2);
+    let example = include_str!("../../docs/cluster.md").split("```sql").nth(1).unwrap().split("```").next().unwrap();
+    let files = "COPY (SELECT value AS lat, value AS fare FROM range(99)) TO 'trip_files/' STORED AS PARQUET";
+    let workers = format!("{},{}", setup.workers[0].url, setup.workers[1].url);
+    let (success, text) = printed(bwd(setup.folder.path(), &["--workers", &workers, "-c", files, example]).output());
+    assert!(success && text.matches("BwdShareExec").count() == 2, "{text}");
+}
+
+/// Sums a column of a CSV table at `location`, through the shell.
 fn count_in_shell(folder: &Path, location: &str, arguments: &[&str]) -> (bool, String) {
     let script = format!(
         "CREATE EXTERNAL TABLE t(a INT, b INT) STORED AS CSV LOCATION '{location}' OPTIONS ('format.delimiter' ';'); \

@@ -71,24 +71,22 @@ fn the_manuals_sql_runs() {
     let (folder, root) = (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     let rows =
         "(SELECT value AS id, 260000 + value AS lon, 5040000 + value AS lat, value % 90 AS fare FROM range(9999))";
-    let files = format!(
-        "COPY {rows} TO 'trips.parquet'; COPY {rows} TO 'trip_files/' STORED AS PARQUET; COPY {rows} TO 'sales/' STORED AS CSV"
-    );
+    let files = format!("COPY {rows} TO 'trips.parquet'; COPY {rows} TO 'sales/' STORED AS CSV");
     assert_eq!(bwd(folder.path(), &[], &files).0, 0);
     let mut examples = 0;
-    for page in ["README.md", "docs/cli.md", "docs/cluster.md", "docs/devices.md", "docs/sql.md"] {
+    for page in ["README.md", "docs/cli.md", "docs/devices.md", "docs/sql.md"] {
         let text = std::fs::read_to_string(root.join(page)).unwrap();
         let blocks: Vec<_> = text.split("```sql").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
         let trips = if text.contains("CREATE EXTERNAL TABLE trips") {
             ""
         } else {
-            "CREATE TABLE trips AS FROM 'trips.parquet';"
+            "CREATE EXTERNAL TABLE trips STORED AS PARQUET LOCATION 'trips.parquet';"
         };
         let (code, _, errors) = bwd(folder.path(), &[], &format!("{trips} {}", blocks.concat()));
         assert_eq!(code, 0, "{page}: {errors}");
         examples += blocks.len();
     }
-    assert!(examples >= 6);
+    assert!(examples >= 5);
 }
 
 #[test]

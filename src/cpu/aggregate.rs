@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
-use super::{Mask, Rows, SegmentView, evaluate, gather};
+use super::{Mask, Rows, SegmentView, evaluate, gather, popcount};
 use crate::column::{LINE_ROWS, SIMD, low_bits};
 use crate::program::{Aggregation, Approximation, Fold, Node, Step, Totals};
 
@@ -53,6 +53,11 @@ impl Aggregator {
         approximations: &[Approximation],
         rows: Rows,
     ) {
+        if let Rows::Masked(mask) = &rows
+            && popcount::suffices_for(&self.program)
+        {
+            return popcount::add_totals(&self.program, segment, conditions, mask, &mut self.totals.cells);
+        }
         // Listed rows are far apart, so more of them are needed to keep memory busy.
         let limit = if matches!(rows, Rows::Listed(_)) { 4 * VECTOR_ROWS } else { VECTOR_ROWS };
         for rows in rows.split(limit) {

@@ -3,18 +3,15 @@
 use fearless_simd::{dispatch, prelude::*, u32x16};
 use fearless_simd_macros::simd;
 
-use super::gather::decode_codes;
+use super::values::{keep_compared, keep_keys, keep_members};
 use super::{Mask, SegmentView, TILE_ROWS};
 use crate::column::{LINE_ROWS, Line, Planes, SIMD, prefetch};
-use crate::program::{Class, CodeRange, Comparison, KeySet, RankSet, Step, Test, compare_plane};
+use crate::program::{CodeRange, Step, Test, compare_plane};
 
 const TILE_LINES: usize = TILE_ROWS / LINE_ROWS;
 
 /// With this few lines still tied, memory latency shows, so they are prefetched further ahead.
 const FEW_LINES: u32 = 24;
-
-/// With fewer rows than this left in a line, only theirs are looked up.
-const FEW_ROWS: usize = LINE_ROWS / 3;
 
 /// Clears the rows of `mask` that fail `steps`. Lines without rows are not read.
 pub(crate) fn evaluate(steps: &[Step], segment: SegmentView, mask: &mut Mask) {
@@ -104,96 +101,5 @@ fn keep_range<S: Simd>(simd: S, planes: &Planes, range: CodeRange, first_line: u
             prefetch(memory, start + index + usize::from(still_tied) * next);
             prefetch(memory, start + index + usize::from(still_tied) * further);
         }
-    }
-}
-
-/// Keeps the rows of `line` that have this flag.
-#[inline(always)]
-fn keep_flagged<S: Simd>(simd: S, line: &mut Line, flags: &[u8; LINE_ROWS], flag: u8) {
-    for (word, flags) in bytemuck::cast_mut::<_, [u64; 8]>(line).iter_mut().zip(flags.chunks_exact(64)) {
-        *word &= fearless_simd::u8x64::from_slice(simd, flags).simd_eq(flag).to_bitmask();
-    }
-}
-
-#[simd]
-fn keep_members<S: Simd>(
-    simd: S,
-    segment: SegmentView,
-    column: usize,
-    set: &RankSet,
-    first_line: usize,
-    rows: &mut [Line],
-) {
-    let (planes, ranks, table) = (&segment.data.coded(column).planes, segment.facts[column].ranks, set.table());
-    let (mut values, mut buckets, mut classes) = ([0; LINE_ROWS], [0u32; LINE_ROWS], [0; LINE_ROWS]);
-    for (index, line) in rows.iter_mut().enumerate().filter(|(_, line)| !line.is_empty()) {
-        decode_codes(simd, planes, first_line + index, &mut values);
-        for (value, bucket) in values.iter_mut().zip(&mut buckets) {
-            *value = value.wrapping_mul(ranks.step).wrapping_add(ranks.base as u64);
-            *bucket = table.bucket(*value) as u32;
-        }
-        for (class, &bucket) in classes.iter_mut().zip(&buckets) {
-            *class = table.class(bucket);
-        }
-        let mut mixed = *line;
-        keep_flagged(simd, &mut mixed, &classes, Class::Mixed as u8);
-        keep_flagged(simd, line, &classes, Class::Inside as u8);
-        mixed.for_each_row(|row| line.0[row / 32] |= u32::from(set.contains(values[row])) << (row % 32));
-    }
-}
-
-#[simd]
-fn keep_keys<S: Simd>(
-    simd: S,
-    segment: SegmentView,
-    column: usize,
-    set: &KeySet,
-    first_line: usize,
-    rows: &mut [Line],
-) {
-    let (planes, ranks) = (&segment.data.coded(column).planes, segment.facts[column].ranks);
-    let (mut values, mut flags) = ([0; LINE_ROWS], [0; LINE_ROWS]);
-    let rank = |code: u64| code.wrapping_mul(ranks.step).wrapping_add(ranks.base as u64);
-    for (index, line) in rows.iter_mut().enumerate().filter(|(_, line)| !line.is_empty()) {
-        decode_codes(simd, planes, first_line + index, &mut values);
-        if line.count() < FEW_ROWS {
-            line.for_each_row(|row| set.flag_members(&[rank(values[row])], &mut flags[row..]));
-        } else {
-            values.iter_mut().for_each(|value| *value = rank(*value));
-            set.flag_members(&values, &mut flags);
-        }
-        keep_flagged(simd, line, &flags, 1);
-    }
-}
-
-#[simd]
-fn keep_compared<S: Simd>(
-    simd: S,
-    segment: SegmentView,
-    comparison: &Comparison,
-    first_line: usize,
-    rows: &mut [Line],
-) {
-    let (mut sides, mut passes) = ([[0; LINE_ROWS]; 2], [0; LINE_ROWS]);
-    for (index, line) in rows.iter_mut().enumerate().filter(|(_, line)| !line.is_empty()) {
-        for (values, operand) in sides.iter_mut().zip(&comparison.operands) {
-            decode_codes(simd, &segment.data.coded(operand.column).planes, first_line + index, values);
-            let (scale, offset) = operand.on_codes(&segment.facts[operand.column].ranks);
-            values.iter_mut().for_each(|value| *value = value.wrapping_mul(scale).wrapping_add(offset));
-            if let Some(keys) = &operand.keys {
-                let ranks = std::mem::replace(values, [0; LINE_ROWS]);
-                line.for_each_row(|row| values[row] = keys.find(ranks[row]).0 as u64);
-            }
-            if let Some(table) = &operand.table {
-                values.iter_mut().for_each(|value| *value = table[*value as usize].into());
-            }
-            if let Some(zero) = comparison.negative_zero {
-                values.iter_mut().for_each(|value| *value += u64::from(*value == zero));
-            }
-        }
-        for (pass, (left, right)) in passes.iter_mut().zip(sides[0].iter().zip(&sides[1])) {
-            *pass = u8::from(if comparison.equality { left == right } else { left < right });
-        }
-        keep_flagged(simd, line, &passes, 1);
     }
 }

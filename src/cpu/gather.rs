@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, UInt32Array};
-use datafusion::arrow::compute::take;
-use datafusion::arrow::error::ArrowError;
 use fearless_simd::{dispatch, mask32x16, prelude::*, u8x64, u32x16};
 use fearless_simd_macros::simd;
 
@@ -18,17 +15,22 @@ use crate::program::Approximation;
 /// Lines that are on their way from memory while listed rows are picked out of others.
 const LINES_IN_FLIGHT: usize = 64;
 
-/// The codes of one line's rows.
+/// The codes of one line's rows. `half` is scratch space.
 #[simd]
-pub(super) fn decode_codes<S: Simd>(simd: S, planes: &Planes, line: usize, codes: &mut [u64; LINE_ROWS]) {
+pub(super) fn decode_codes<S: Simd>(
+    simd: S,
+    planes: &Planes,
+    line: usize,
+    half: &mut LineCodes,
+    codes: &mut [u64; LINE_ROWS],
+) {
     let high_planes = planes.width().saturating_sub(32);
-    let mut half = LineCodes([0; LINE_ROWS]);
-    decode_line(simd, planes.slice(high_planes..planes.width()), planes.stride(), line, &mut half);
+    decode_line(simd, planes.slice(high_planes..planes.width()), planes.stride(), line, half);
     for (code, &low) in codes.iter_mut().zip(&half.0) {
         *code = low.into();
     }
     if high_planes > 0 {
-        decode_line(simd, planes.slice(0..high_planes), planes.stride(), line, &mut half);
+        decode_line(simd, planes.slice(0..high_planes), planes.stride(), line, half);
         for (code, &high) in codes.iter_mut().zip(&half.0) {
             *code |= u64::from(high) << 32;
         }
@@ -124,17 +126,6 @@ fn gather_listed<S: Simd>(simd: S, planes: &Planes, from: u32, rows: &[u32], cod
     }
 }
 
-/// The ascending `rows` of a column that stayed Arrow, taken from its array that starts at row `start`.
-pub(crate) fn gather_arrow(array: &ArrayRef, start: u32, rows: &[u32]) -> Result<ArrayRef, ArrowError> {
-    match rows {
-        _ if rows.len() == array.len() => Ok(Arc::clone(array)),
-        [first, .., last] if (last - first) as usize + 1 == rows.len() => {
-            Ok(array.slice((first - start) as usize, rows.len()))
-        }
-        _ => take(array, &UInt32Array::from_iter_values(rows.iter().map(|row| row - start)), None),
-    }
-}
-
 /// The codes of about `count` evenly spread rows, less the NULLs.
 pub(crate) fn sample(column: &CodedColumn, rows: usize, count: usize) -> Vec<u64> {
     let spacing = rows.div_ceil(count);
@@ -155,9 +146,9 @@ pub(crate) fn sample(column: &CodedColumn, rows: usize, count: usize) -> Vec<u64
 pub(crate) fn sketch_planes(planes: &Planes, rows: usize, approximation: &Approximation) -> Planes {
     let mut storage = Storage::new(approximation.bits as usize * planes.stride());
     let mut writer = PlanesWriter::new(storage.lines_mut(), rows);
-    let mut codes = [0; LINE_ROWS];
+    let (mut codes, mut half) = ([0; LINE_ROWS], LineCodes([0; LINE_ROWS]));
     for (line, start) in (0..rows).step_by(LINE_ROWS).enumerate() {
-        dispatch!(*SIMD, simd => decode_codes(simd, planes, line, &mut codes));
+        dispatch!(*SIMD, simd => decode_codes(simd, planes, line, &mut half, &mut codes));
         writer.extend(&codes[..LINE_ROWS.min(rows - start)], |code| approximation.bucket(code));
     }
     writer.finish();

@@ -5,13 +5,15 @@ mod evaluate;
 mod extremes;
 mod gather;
 mod lanes;
+mod popcount;
 mod refine;
 mod rows;
+mod values;
 
 pub(crate) use aggregate::Aggregator;
 pub(crate) use evaluate::evaluate;
 pub(crate) use extremes::{Order, best_codes};
-pub(crate) use gather::{gather, gather_arrow, gather_residuals, sample, sketch_planes};
+pub(crate) use gather::{gather, gather_residuals, sample, sketch_planes};
 pub(crate) use refine::{MANY_TIES, Records};
 pub(crate) use rows::{Mask, Rows, TILE_ROWS};
 

@@ -22,11 +22,9 @@ use super::operator::{PARTITION_ROWS, debug_by_name, estimated_bytes, leaf_metho
 use super::stream::{Batches, Output};
 use super::translate::{Expression, substitute};
 use crate::column::Layout;
+use crate::cpu::TILE_ROWS;
 use crate::program::Predicate;
 use crate::table::{Selection, Snapshot};
-
-/// Rows between looks at a dynamic filter that is still changing.
-const STRETCH_ROWS: usize = 1 << 21;
 
 /// Selects rows on codes, and decodes the columns of those alone.
 ///
@@ -118,13 +116,16 @@ impl BwdScanExec {
     }
 
     /// Reads the dynamic filters when first polled and, while they may change, again before each further stretch of rows.
-    fn following_dynamic_filters(self, selection: Selection, context: Arc<TaskContext>) -> Batches {
-        let mut stretches = selection.split(selection.rows() / STRETCH_ROWS).into_iter();
+    fn following_dynamic_filters(self, mut selection: Selection, context: Arc<TaskContext>) -> Batches {
+        // A sort's filter improves quickly at first, and then ever more slowly.
+        let mut rows = TILE_ROWS / 4;
         let batches = std::iter::from_fn(move || {
-            let mut stretch = stretches.next()?;
-            if self.dynamic_filters().all(|filter| filter.is_complete()) {
-                stretch.0.extend(stretches.by_ref().flat_map(|rest| rest.0));
-            }
+            rows = if self.dynamic_filters().all(|filter| filter.is_complete()) {
+                usize::MAX
+            } else {
+                rows.saturating_mul(4)
+            };
+            let stretch = Some(selection.take(rows)).filter(|stretch| !stretch.0.is_empty())?;
             let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
             let dynamic = self.dynamic_filters().map(|dynamic| dynamic.predicate(&self));
             let predicate = Predicate::all([filter.predicate.clone()].into_iter().chain(dynamic));

@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
+use datafusion::arrow::compute::{filter, take};
 use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::error::ArrowError;
 use datafusion::common::{Result, internal_err};
 
 use super::{Format, Piece};
@@ -65,19 +67,17 @@ impl BatchReader {
             return Ok(vec![self.batch(decoded.into_iter().flatten().collect(), count)?]);
         }
 
-        let (rows, mut done, mut batches) = (piece.rows.to_list(), 0, Vec::new());
-        while let Some(&first) = rows.get(done) {
-            let index = segment.batch_ends.partition_point(|&end| end <= first);
-            let start = index.checked_sub(1).map_or(0, |before| segment.batch_ends[before]);
-            let here = &rows[done..][..rows[done..].partition_point(|&row| row < segment.batch_ends[index])];
+        let (mut done, mut batches) = (0, Vec::new());
+        for (index, choice) in choices(&segment.batch_ends, &piece.rows) {
+            let count = choice.count();
             let arrays =
                 self.columns.iter().zip(&decoded).map(|(&column, decoded)| match (decoded, &segment.columns[column]) {
-                    (Some(array), _) => Ok(array.slice(done, here.len())),
-                    (None, Column::Arrow(arrays)) => Ok(cpu::gather_arrow(&arrays[index], start, here)?),
+                    (Some(array), _) => Ok(array.slice(done, count)),
+                    (None, Column::Arrow(arrays)) => Ok(choice.apply(&arrays[index])?),
                     _ => internal_err!("column {column} is not loaded"),
                 });
-            batches.push(self.batch(arrays.collect::<Result<_>>()?, here.len())?);
-            done += here.len();
+            batches.push(self.batch(arrays.collect::<Result<_>>()?, count)?);
+            done += count;
         }
         Ok(batches)
     }
@@ -91,12 +91,66 @@ impl BatchReader {
     }
 }
 
+/// Some rows of one of a segment's Arrow arrays.
+enum Choice {
+    Listed(UInt32Array),
+    /// From this row on.
+    Masked(usize, BooleanArray),
+}
+
+impl Choice {
+    fn count(&self) -> usize {
+        match self {
+            Self::Listed(rows) => rows.len(),
+            Self::Masked(_, mask) => mask.true_count(),
+        }
+    }
+
+    fn apply(&self, array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+        match self {
+            Self::Listed(rows) => take(array, rows, None),
+            Self::Masked(first, mask) => filter(&array.slice(*first, mask.len()), mask),
+        }
+    }
+}
+
+/// The arrays that hold any of `rows`, and which of their rows those are. `ends` are the rows where the arrays end.
+fn choices(ends: &[u32], rows: &Rows) -> Vec<(usize, Choice)> {
+    let array_of = |row: usize| ends.partition_point(|&end| end as usize <= row);
+    let start = |array: usize| array.checked_sub(1).map_or(0, |before| ends[before]);
+    let mut choices = Vec::new();
+    match rows {
+        Rows::Listed(list) => {
+            let mut rest = &list[..];
+            while let Some(array) = rest.first().map(|&first| array_of(first as usize)) {
+                let here = rest.split_off(..rest.partition_point(|&row| row < ends[array])).unwrap_or_default();
+                choices.push((array, Choice::Listed(here.iter().map(|row| row - start(array)).collect())));
+            }
+        }
+        Rows::Masked(mask) => {
+            let (first, end) = (mask.first_line * LINE_ROWS, (mask.first_line + mask.lines.len()) * LINE_ROWS);
+            let bits = bits_of(&mask.lines);
+            for array in (array_of(first)..ends.len()).take_while(|&array| (start(array) as usize) < end) {
+                let here = first.max(start(array) as usize)..end.min(ends[array] as usize);
+                let chosen = BooleanArray::from(bits.slice(here.start - first, here.len()));
+                choices.extend(
+                    chosen.has_true().then(|| (array, Choice::Masked(here.start - start(array) as usize, chosen))),
+                );
+            }
+        }
+    }
+    choices
+}
+
+fn bits_of(lines: &[Line]) -> BooleanBuffer {
+    BooleanBuffer::new(Buffer::from(bytemuck::cast_slice::<_, u8>(lines)), 0, lines.len() * LINE_ROWS)
+}
+
 fn nulls(column: &CodedColumn, rows: &Rows, scratch: &mut Vec<u64>) -> Option<NullBuffer> {
     let validity: &Planes = column.validity.as_ref()?;
     let valid = match rows {
         Rows::Masked(mask) if mask.lines.iter().all(|line| *line == Line::FULL) => {
-            let bytes: &[u8] = bytemuck::cast_slice(&validity.plane(0)[mask.first_line..][..mask.lines.len()]);
-            BooleanBuffer::new(Buffer::from(bytes), 0, bytes.len() * 8)
+            bits_of(&validity.plane(0)[mask.first_line..][..mask.lines.len()])
         }
         _ => {
             cpu::gather(validity, rows, scratch);

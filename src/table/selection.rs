@@ -70,20 +70,27 @@ impl Selection {
         self.0.iter().filter(|part| !part.steps.is_empty()).map(|part| part.rows.len()).sum()
     }
 
+    /// Cuts off about the first `rows` rows.
+    pub fn take(&mut self, mut rows: usize) -> Self {
+        let mut head = Vec::new();
+        for part in &mut self.0 {
+            if rows == 0 {
+                break;
+            }
+            head.push(part.take(rows.min(part.rows.len())));
+            rows = rows.saturating_sub(head[head.len() - 1].rows.len());
+        }
+        self.0.drain(..self.0.iter().take_while(|part| part.rows.is_empty()).count());
+        Self(head)
+    }
+
     /// Cuts the selection into at most `count` of about equal size.
     pub fn split(&self, count: usize) -> Vec<Self> {
         let size = self.rows().div_ceil(count.max(1));
-        let (mut selections, mut room) = (vec![Self::default()], size);
-        for mut part in self.0.iter().cloned() {
-            while !part.rows.is_empty() {
-                if room == 0 {
-                    selections.push(Self::default());
-                    room = size;
-                }
-                let head = part.take(room);
-                room = room.saturating_sub(head.rows.len());
-                selections.last_mut().into_iter().for_each(|selection| selection.0.push(head.clone()));
-            }
+        let mut rest = self.clone();
+        let mut selections = vec![rest.take(size)];
+        while !rest.0.is_empty() {
+            selections.push(rest.take(size));
         }
         selections
     }

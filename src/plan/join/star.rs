@@ -91,8 +91,9 @@ impl Star {
         Ok(match &self.top {
             Top::Rows(scan) => Arc::new(scan.with_filter(filter)),
             Top::Aggregate { keys, calls } => {
-                // Before the keys are known, no row seems to match.
-                let expected = if rows.is_some() { &filter } else { &*self.filter }.expected_rows();
+                // A table of totals also spares stock's joins, so it pays for more rows than the joins keep.
+                let expected =
+                    filter.expected_rows().max(self.filter.expected_rows() / if rows.is_some() { 4 } else { 1 });
                 Arc::new(BwdAggregateExec::new(Arc::new(filter), scope, expected, keys, calls, schema)?)
             }
         })

@@ -98,16 +98,22 @@ struct Table {
     valid: Predicate,
 }
 
-/// Whether `expr` gives all instants of one day the same value.
-fn is_calendar_function(expr: &Expression, data_type: &DataType) -> bool {
-    let Some(function) = expr.downcast_ref::<ScalarFunctionExpr>() else {
-        return *data_type == DataType::Date32 && cast_input(expr).is_some_and(|input| input.is::<Column>());
-    };
-    let [part, input] = function.args() else { return false };
-    let part = literal(part).and_then(ScalarValue::try_as_str).flatten().unwrap_or_default().to_lowercase();
-    ["date_part", "date_trunc"].contains(&function.name())
-        && ["year", "quarter", "month", "week", "day", "dow", "doy"].contains(&part.as_str())
-        && cast_input(input).unwrap_or(input).is::<Column>()
+/// The stretches of time on which `expr` may be constant, the longest first.
+fn calendar_buckets(expr: &Expression, data_type: &DataType) -> &'static [i128] {
+    let (part, input) =
+        match expr.downcast_ref::<ScalarFunctionExpr>().map(|function| (function.name(), function.args())) {
+            Some(("date_part" | "date_trunc", [part, input])) => {
+                (literal(part).and_then(ScalarValue::try_as_str).flatten().unwrap_or_default(), input)
+            }
+            None if *data_type == DataType::Date32 => ("day", expr),
+            _ => return &[],
+        };
+    match part.to_lowercase().as_str() {
+        _ if !cast_input(input).unwrap_or(input).is::<Column>() => &[],
+        "year" | "quarter" | "month" | "week" | "day" | "dow" | "doy" => &BUCKETS,
+        "hour" => &BUCKETS[1..],
+        _ => &[],
+    }
 }
 
 impl Numbers<'_> {
@@ -199,8 +205,8 @@ impl Numbers<'_> {
         let (domain, column_type) = (self.scope.domain(column)?, self.scope.schema().field(column).data_type().clone());
         let tick =
             nanoseconds(&column_type).filter(|_| matches!(column_type, DataType::Timestamp(..) | DataType::Date64));
-        let is_calendar = is_calendar_function(expr, &self.scope.data_type(expr)?);
-        for size in tick.filter(|_| is_calendar).iter().flat_map(|tick| BUCKETS.map(|bucket| bucket / tick)) {
+        let buckets = calendar_buckets(expr, &self.scope.data_type(expr)?);
+        for size in tick.iter().flat_map(|tick| buckets.iter().map(move |bucket| bucket / tick)) {
             let start = domain.base.div_euclid(size) * size;
             let count = (domain.max_key() - start) / size + 1;
             if count > (4 * limit).into() {

@@ -88,16 +88,32 @@ impl LookedUp {
     /// For each position, whether its rank passes `test`, or else `null`.
     fn passing(&self, null: bool, test: impl Fn(u64) -> bool + Sync) -> BooleanBuffer {
         let count = self.root.keys.count();
-        let passes = |position: usize| match &self.valid {
-            Some(valid) if valid[position] == 0 => null,
-            _ => test(self.rank(position)),
+        // Few values are each tested once.
+        let verdicts: Vec<_> = if self.domain.max_code < count as u64 / 8 {
+            (0..=self.domain.max_code).map(&test).collect()
+        } else {
+            Vec::new()
         };
         let word = |word: usize| {
-            (64 * word..count.min(64 * word + 64)).fold(0u64, |bits, at| bits | u64::from(passes(at)) << (at % 64))
+            let positions = 64 * word..count.min(64 * word + 64);
+            let passing = match &self.words[..] {
+                [ranks] if !verdicts.is_empty() => {
+                    pack(ranks[positions.clone()].iter().map(|&rank| verdicts[rank as usize]))
+                }
+                _ => pack(positions.clone().map(|position| test(self.rank(position)))),
+            };
+            let valid =
+                self.valid.as_ref().map_or(u64::MAX, |valid| pack(valid[positions].iter().map(|&valid| valid != 0)));
+            if null { passing | !valid } else { passing & valid }
         };
         let words = (0..count.div_ceil(64)).into_par_iter().with_min_len(POSITIONS_PER_JOB / 64).map(word);
         BooleanBuffer::new(Buffer::from_vec(words.collect()), 0, count)
     }
+}
+
+#[inline(always)]
+fn pack(bits: impl Iterator<Item = bool>) -> u64 {
+    bits.enumerate().fold(0, |word, (at, bit)| word | u64::from(bit) << at)
 }
 
 /// The columns of all joined tables, which follow the scanned table's own.

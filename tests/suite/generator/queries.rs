@@ -159,7 +159,7 @@ impl Queries<'_> {
     pub fn key(&mut self) -> Expr {
         match self.below(8) {
             0 => date_part(
-                lit(["year", "month", "day"][self.below(3)]),
+                lit(["year", "month", "day", "hour"][self.below(4)]),
                 self.pick(|data_type| matches!(data_type, DataType::Date32 | DataType::Timestamp(..))).1,
             ),
             1 => col("id") % lit(self.rng.random_range(1..5000i64)),

@@ -1,0 +1,178 @@
+//! The tests that need each row's whole code: sets, keys and comparisons.
+
+use fearless_simd::{prelude::*, u8x64};
+use fearless_simd_macros::simd;
+
+use super::SegmentView;
+use super::gather::decode_codes;
+use crate::column::{LINE_ROWS, Line, LineCodes, Planes, prefetch};
+use crate::program::{Class, Comparison, KeySet, RankSet};
+
+/// With fewer rows than this left in a line, only theirs are tested.
+const FEW_ROWS: usize = LINE_ROWS / 4;
+/// With fewer than this, picking their bits beats decoding the line.
+const VERY_FEW_ROWS: usize = 8;
+const LINES_AHEAD: usize = 4;
+
+/// One column's values in one line.
+struct Values {
+    values: [u64; LINE_ROWS],
+    scratch: LineCodes,
+}
+
+impl Values {
+    fn new() -> Self {
+        Self { values: [0; LINE_ROWS], scratch: LineCodes([0; LINE_ROWS]) }
+    }
+
+    /// `code * scale + offset` for the rows of `line` or, unless they are few, for all.
+    #[inline(always)]
+    fn read<S: Simd>(
+        &mut self,
+        simd: S,
+        planes: &Planes,
+        index: usize,
+        line: &Line,
+        (scale, offset): (u64, u64),
+    ) -> &mut [u64] {
+        let (count, values, mut next) = (line.count(), &mut self.values, 0);
+        if count < VERY_FEW_ROWS {
+            let mut rows = [0; VERY_FEW_ROWS];
+            line.for_each_row(|row| (rows[next], values[next], next) = (row, 0, next + 1));
+            for plane in planes.slice(0..planes.width()).chunks_exact(planes.stride()) {
+                prefetch(plane, index + LINES_AHEAD);
+                let words = plane[index].words();
+                for (value, row) in values.iter_mut().zip(&rows[..count]) {
+                    *value = *value << 1 | words[row / 64 % 8] >> (row % 64) & 1;
+                }
+            }
+        } else {
+            decode_codes(simd, planes, index, &mut self.scratch, values);
+            if count < FEW_ROWS {
+                line.for_each_row(|row| (values[next], next) = (values[row], next + 1));
+            }
+        }
+        let values = &mut values[..if count < FEW_ROWS { count } else { LINE_ROWS }];
+        match (scale, offset) {
+            (1, 0) => {}
+            (1, _) => values.iter_mut().for_each(|value| *value = value.wrapping_add(offset)),
+            _ => values.iter_mut().for_each(|value| *value = value.wrapping_mul(scale).wrapping_add(offset)),
+        }
+        values
+    }
+}
+
+/// Keeps the rows of each line that `test` flags with 1. It has a flag to set for each of [`Values::read`].
+#[inline(always)]
+fn keep_flagged<S: Simd>(
+    simd: S,
+    first_line: usize,
+    rows: &mut [Line],
+    mut test: impl FnMut(usize, &Line, &mut [u8; LINE_ROWS]),
+) {
+    let mut flags = [0; LINE_ROWS];
+    for (index, line) in rows.iter_mut().enumerate().filter(|(_, line)| !line.is_empty()) {
+        test(first_line + index, line, &mut flags);
+        if line.count() < FEW_ROWS {
+            let (tested, mut next) = (std::mem::replace(line, Line::EMPTY), 0);
+            tested.for_each_row(|row| {
+                line.0[row / 32] |= u32::from(flags[next]) << (row % 32);
+                next += 1;
+            });
+        } else {
+            for (word, flags) in bytemuck::cast_mut::<_, [u64; 8]>(line).iter_mut().zip(flags.chunks_exact(64)) {
+                *word &= u8x64::from_slice(simd, flags).simd_eq(1).to_bitmask();
+            }
+        }
+    }
+}
+
+#[simd]
+pub(super) fn keep_members<S: Simd>(
+    simd: S,
+    segment: SegmentView,
+    column: usize,
+    set: &RankSet,
+    first_line: usize,
+    rows: &mut [Line],
+) {
+    let (planes, ranks, table) = (&segment.data.coded(column).planes, segment.facts[column].ranks, set.table());
+    let (mut values, mut buckets) = (Values::new(), [0u32; LINE_ROWS]);
+    keep_flagged(
+        simd,
+        first_line,
+        rows,
+        #[inline(always)]
+        |index, line, flags| {
+            let values = values.read(simd, planes, index, line, (ranks.step, ranks.base as u64));
+            buckets.iter_mut().zip(&*values).for_each(|(bucket, &value)| *bucket = table.bucket(value) as u32);
+            for ((flag, &bucket), &value) in flags.iter_mut().zip(&buckets).zip(&*values) {
+                let class = table.class(bucket);
+                *flag = u8::from(if class == Class::Mixed as u8 {
+                    set.contains(value)
+                } else {
+                    class == Class::Inside as u8
+                });
+            }
+        },
+    );
+}
+
+#[simd]
+pub(super) fn keep_keys<S: Simd>(
+    simd: S,
+    segment: SegmentView,
+    column: usize,
+    set: &KeySet,
+    first_line: usize,
+    rows: &mut [Line],
+) {
+    let (planes, ranks, mut values) = (&segment.data.coded(column).planes, segment.facts[column].ranks, Values::new());
+    keep_flagged(
+        simd,
+        first_line,
+        rows,
+        #[inline(always)]
+        |index, line, flags| {
+            set.flag_members(values.read(simd, planes, index, line, (ranks.step, ranks.base as u64)), flags)
+        },
+    );
+}
+
+#[simd]
+pub(super) fn keep_compared<S: Simd>(
+    simd: S,
+    segment: SegmentView,
+    comparison: &Comparison,
+    first_line: usize,
+    rows: &mut [Line],
+) {
+    let mut sides = [Values::new(), Values::new()];
+    keep_flagged(
+        simd,
+        first_line,
+        rows,
+        #[inline(always)]
+        |index, line, flags| {
+            let mut count = 0;
+            for (side, operand) in sides.iter_mut().zip(&comparison.operands) {
+                let (planes, ranks) =
+                    (&segment.data.coded(operand.column).planes, &segment.facts[operand.column].ranks);
+                let values = side.read(simd, planes, index, line, operand.on_codes(ranks));
+                if let Some(keys) = &operand.keys {
+                    values.iter_mut().for_each(|value| *value = keys.find(*value).0 as u64);
+                }
+                if let Some(table) = &operand.table {
+                    values.iter_mut().for_each(|value| *value = table[*value as usize].into());
+                }
+                if let Some(zero) = comparison.negative_zero {
+                    values.iter_mut().for_each(|value| *value += u64::from(*value == zero));
+                }
+                count = values.len();
+            }
+            for (flag, (left, right)) in flags[..count].iter_mut().zip(sides[0].values.iter().zip(&sides[1].values)) {
+                *flag = u8::from(if comparison.equality { left == right } else { left < right });
+            }
+        },
+    );
+}
