@@ -13,7 +13,14 @@ use crate::program::{Aggregation, Approximation, Fold, Node, Step, Totals};
 const VECTOR_ROWS: usize = LINE_ROWS;
 
 /// Up to this many groups, one masked pass for each beats updating totals row by row.
-const MAX_MASKED_GROUPS: usize = 12;
+fn max_masked_groups(program: &Aggregation) -> usize {
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    if SIMD.as_avx512().is_some() {
+        return 12;
+    }
+    // Narrower vectors have no 64-bit maximum.
+    if program.slots.iter().any(|slot| matches!(slot.fold, Fold::Max(_))) { 3 } else { 6 }
+}
 
 /// With a few more, neighbouring rows update separate copies of the totals, or they would wait for each other.
 const COPIES: usize = 4;
@@ -33,7 +40,8 @@ pub(crate) struct Aggregator {
 
 impl Aggregator {
     pub fn new(program: &Arc<Aggregation>) -> Self {
-        let few = program.groups > MAX_MASKED_GROUPS && program.groups * program.slots.len() <= MAX_COPIED_CELLS;
+        let few =
+            program.groups > max_masked_groups(program) && program.groups * program.slots.len() <= MAX_COPIED_CELLS;
         let copies = if few { COPIES } else { 1 };
         Self {
             program: Arc::clone(program),
@@ -114,7 +122,8 @@ impl Aggregator {
     #[simd]
     fn accumulate<S: Simd>(&mut self, _: S, count: usize) {
         let Aggregation { slots, group, groups, .. } = &*self.program;
-        let few_groups = group.filter(|_| *groups <= MAX_MASKED_GROUPS).map(|group| &self.words[group][..]);
+        let few_groups =
+            group.filter(|_| *groups <= max_masked_groups(&self.program)).map(|group| &self.words[group][..]);
         let present = few_groups.unwrap_or_default().iter().fold(0u64, |present, group| present | 1 << (group % 64));
         if let (Some(group), None) = (*group, few_groups) {
             self.cells.resize(count, 0);
@@ -142,11 +151,13 @@ impl Aggregator {
             let totals = &mut self.totals.cells[index..];
             match (group, slot.fold) {
                 (None, fold) => totals[0] = fold.merge(totals[0], reduce(fold, words.iter().copied(), false)),
-                (_, fold) if let Some(groups) = few_groups => {
+                (_, fold) if let Some(row_groups) = few_groups => {
                     let small = words.iter().fold(0, |all, word| all | word).leading_zeros() > count.max(1).ilog2();
-                    for group in (0..MAX_MASKED_GROUPS).filter(|group| present >> group & 1 == 1) {
-                        let words =
-                            words.iter().zip(groups).map(|(&word, &own)| if own == group as u64 { word } else { 0 });
+                    for group in (0..*groups).filter(|group| present >> group & 1 == 1) {
+                        let words = words
+                            .iter()
+                            .zip(row_groups)
+                            .map(|(&word, &own)| if own == group as u64 { word } else { 0 });
                         let total = &mut totals[group * slots.len()];
                         *total = fold.merge(*total, reduce(fold, words, small));
                     }

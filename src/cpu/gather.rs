@@ -80,10 +80,10 @@ fn close_up<S: Simd>(simd: S, line: &Line, codes: &mut LineCodes) {
     if line.count() == LINE_ROWS {
         return;
     }
-    let (all, mut kept) = (*codes, 0);
-    for (vector, &rows) in all.0.chunks_exact(16).zip(bytemuck::cast_ref::<_, [u16; 32]>(line)) {
-        kept +=
-            append(u32x16::from_slice(simd, vector), mask32x16::from_bitmask(simd, rows.into()), &mut codes.0[kept..]);
+    let mut kept = 0;
+    for (index, &rows) in bytemuck::cast_ref::<_, [u16; 32]>(line).iter().enumerate() {
+        let vector = u32x16::from_slice(simd, &codes.0[16 * index..][..16]);
+        kept += append(vector, mask32x16::from_bitmask(simd, rows.into()), &mut codes.0[kept..]);
     }
 }
 

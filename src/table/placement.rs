@@ -209,9 +209,11 @@ impl Table {
             let added: Vec<_> =
                 devices.iter().map(|device| device.index).filter(|index| !state.devices.contains(index)).collect();
             state.devices.extend(added);
-            let moved = (state.placed.cap, &state.placed.devices) != (device::cap(), &state.devices);
+            let (was, cap) = (state.placed.cap, device::cap());
+            let raised = was.zip(cap).is_some_and(|(was, cap)| was < cap) && !insist;
+            let moved = (was != cap && !raised) || state.placed.devices != state.devices;
             let retry = state.failure.as_ref().is_some_and(|(when, _)| insist || when.elapsed() > RETRY_AFTER);
-            (moved, state.placed.snapshot != self.snapshot().id, retry)
+            (moved, state.placed.snapshot != self.snapshot().id, retry || raised)
         };
         // Another pass may be a long upload of some other table.
         let busy = PASS.is_locked() || self.placement.pass_requested.load(Ordering::Relaxed);
