@@ -25,10 +25,10 @@ def main() -> None:
     scale = LONGEST / max(float(ratio.rstrip("x")) for _, ratio in results.values())
     width, height = LABELS + LONGEST + 130, ROW * (len(results) + 2)
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}"'
-        ' font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}">',
+        "<style>text { font: 13px sans-serif }</style>",
         f'<rect width="{width}" height="{height}" fill="white"/>',
-        '<text x="10" y="22" font-weight="bold">Times faster than DuckDB: SQL with planning, H100 and 16 cores</text>',
+        '<text x="10" y="22" style="font-weight: bold">Times faster than DuckDB, on an H100 and 16 cores</text>',
     ]
     for index, (label, (milliseconds, ratio)) in enumerate(results.items()):
         top, length = ROW * (index + 1.5), float(ratio.rstrip("x")) * scale

@@ -9,17 +9,16 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
-use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, TryFutureExt};
 
 use super::request::{Action, Request};
 use super::shares::Host;
-use crate::plan::{Facts, Plan, debug_by_name, leaf_methods, partition_of, properties};
+use crate::plan::{Facts, Plan, SharedWork, debug_by_name, leaf_methods, partition_of, properties};
 
 /// Brings the worker's share of a table up to date, and then plans and runs the scan of it.
 pub(super) struct BwdShareExec {
     pub request: Arc<Request>,
-    planning: OnceLock<Shared<BoxFuture<'static, Result<Plan, Arc<DataFusionError>>>>>,
+    planning: OnceLock<SharedWork<Plan>>,
     properties: Arc<PlanProperties>,
 }
 

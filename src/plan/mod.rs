@@ -42,7 +42,7 @@ pub use table::BwdTable;
 #[cfg(feature = "cluster")]
 pub(crate) use {
     explain::Facts,
-    operator::{estimated_bytes, leaf_methods, partitions_for, properties, statistics},
+    operator::{SharedWork, estimated_bytes, leaf_methods, partitions_for, properties, statistics},
     provider::push_down,
     share::fuse_on_share,
     source::listing::{Listing, local_path},

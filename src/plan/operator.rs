@@ -3,14 +3,18 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::Statistics;
 use datafusion::common::stats::Precision;
+use datafusion::common::{DataFusionError, Statistics};
 use datafusion::physical_expr::EquivalenceProperties;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
 use datafusion::physical_plan::{ExecutionPlan, Partitioning, PlanProperties};
+use futures::future::{BoxFuture, Shared};
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
+
+/// Work that all of an operator's partitions wait for.
+pub(crate) type SharedWork<T> = Shared<BoxFuture<'static, Result<T, Arc<DataFusionError>>>>;
 
 /// Fewer rows than this are not worth a partition of their own.
 pub(super) const PARTITION_ROWS: usize = 1 << 16;

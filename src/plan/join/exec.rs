@@ -22,22 +22,21 @@ use datafusion::physical_plan::spill::get_record_batch_memory_size;
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, execute_stream};
-use futures::future::{BoxFuture, Shared, try_join_all};
+use futures::future::try_join_all;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
 use super::star::{Star, Top};
 use crate::plan::dynamic::ConfirmDynamicFilters;
 use crate::plan::explain::Facts;
 use crate::plan::input::Input;
-use crate::plan::operator::{Plan, debug_by_name, properties, statistics};
+use crate::plan::operator::{Plan, SharedWork, debug_by_name, properties, statistics};
 use crate::plan::scan::BwdScanExec;
 use crate::plan::stream::partition_of;
 use crate::plan::translate::{Expression, Refusal, Translated};
 use crate::table::on_pool;
 
 /// The plan that runs, and the memory of the dimensions' rows.
-type Prepared = (Plan, Arc<MemoryReservation>);
-type Preparing = Shared<BoxFuture<'static, Result<Prepared, Arc<DataFusionError>>>>;
+type Preparing = SharedWork<(Plan, Arc<MemoryReservation>)>;
 
 /// Reads its children, the dimensions, and then scans or aggregates a table through them in one pass.
 /// Where their rows rule that out, as repeated keys do, stock's operators join them after all.
