@@ -262,6 +262,20 @@ async fn a_worker_dies_during_a_query_and_comes_back() {
 }
 
 #[test]
+fn a_full_worker_gives_up_the_shares_of_other_shells() {
+    let folder = tempfile::tempdir().unwrap();
+    let rows = "COPY (SELECT value * 7046029254386353131 AS v FROM range(200000)) TO 'rows.parquet'";
+    assert!(printed(bwd(folder.path(), &["-c", rows]).output()).0);
+    let worker = Worker::start(folder.path(), "127.0.0.1:0", &["--memory-limit", "2M"]);
+    let load = |name| {
+        format!("CREATE EXTERNAL TABLE {name} STORED AS PARQUET LOCATION 'rows.parquet'; FROM bwd_decompose('{name}');")
+    };
+    let shell = |script: String| printed(bwd(folder.path(), &["--workers", &worker.url, "-c", &script]).output());
+    assert!(shell(load("a")).0 && shell(load("b")).0);
+    assert_says(shell(load("c") + &load("d")), Err("Resources exhausted"));
+}
+
+#[test]
 fn the_guides_sql_runs() {
     let setup = Setup::new(2);
     let example = include_str!("../../docs/cluster.md").split("```sql").nth(1).unwrap().split("```").next().unwrap();

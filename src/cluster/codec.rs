@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{DataFusionError, Result, ScalarValue, not_impl_err};
 use datafusion::execution::TaskContext;
@@ -14,7 +15,6 @@ use datafusion_proto::bytes::{Serializeable, physical_plan_to_bytes_with_extensi
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use datafusion_proto::protobuf::PhysicalPlanNode;
 use prost::Message;
-use prost::bytes::Bytes;
 
 use super::request::Request;
 use super::scan::BwdWorkersExec;

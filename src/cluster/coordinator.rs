@@ -20,7 +20,7 @@ use super::channels::{Access, Channels};
 use super::codec::Codec;
 use super::members::Members;
 use super::planner::{desired_tasks, route, scale_up, single_partition};
-use super::request::{Action, Request, with_worker_column};
+use super::request::{Action, Request, random_id, with_worker_column};
 use super::scan::BwdWorkersExec;
 use crate::plan::{Plan, debug_by_name, devices_schema};
 
@@ -39,6 +39,7 @@ use crate::plan::{Plan, debug_by_name, devices_schema};
 pub struct Cluster(Arc<Coordinator>);
 
 pub(crate) struct Coordinator {
+    pub(super) id: u64,
     pub(super) members: Members,
     /// Plans the stages of all sessions, and sends what belongs to none.
     pub(super) control: SessionState,
@@ -79,7 +80,11 @@ impl Cluster {
             .with_distributed_scale_up_leaf_node_handler(scale_up)
             // It would give a union's inputs only some of the workers each.
             .with_distributed_children_isolator_unions(false)?;
-        Ok(Self(Arc::new(Coordinator { members, control: SessionStateBuilder::new().with_config(config).build() })))
+        Ok(Self(Arc::new(Coordinator {
+            id: random_id(),
+            members,
+            control: SessionStateBuilder::new().with_config(config).build(),
+        })))
     }
 
     /// Adds the workers to the configuration of a session, on which to call [`enable`](crate::enable).

@@ -1,12 +1,13 @@
 //! What a plan asks of one worker. It names tables, files and versions, and holds no rows.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use datafusion::arrow::array::{RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::object_store::ObjectMeta;
-use prost::bytes::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, prost::Enumeration)]
 pub(super) enum Action {
@@ -56,6 +57,8 @@ pub(super) struct Request {
     pub schema: Option<datafusion_proto::protobuf::Schema>,
     #[prost(uint32, tag = "13")]
     pub partitions: u32,
+    #[prost(fixed64, tag = "14")]
+    pub coordinator: u64,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -82,6 +85,10 @@ impl From<&ObjectMeta> for FileVersion {
             tag: tag ^ version,
         }
     }
+}
+
+pub(super) fn random_id() -> u64 {
+    RandomState::new().hash_one(())
 }
 
 /// The same in every process and release.

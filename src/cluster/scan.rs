@@ -3,6 +3,7 @@
 use std::fmt::Formatter;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, Statistics};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -13,7 +14,6 @@ use datafusion::physical_plan::{
 };
 use datafusion_distributed::{DistributedLeafExec, NetworkCoalesceExec};
 use futures::TryFutureExt;
-use prost::bytes::Bytes;
 use url::Url;
 
 use super::Coordinator;

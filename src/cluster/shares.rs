@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Result, exec_err, internal_datafusion_err};
+use datafusion::common::{DataFusionError, Result, exec_err, internal_datafusion_err};
 use datafusion::datasource::listing::ListingTable;
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::source_as_provider;
@@ -18,7 +19,6 @@ use datafusion::object_store::path::Path;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion_proto::bytes::{Serializeable, logical_plan_from_bytes, physical_plan_from_bytes};
 use parking_lot::Mutex;
-use prost::bytes::Bytes;
 
 use super::locations::Locations;
 use super::request::{Action, FileVersion, Request, with_worker};
@@ -38,6 +38,7 @@ struct Loaded {
 
 struct Share {
     holder: u64,
+    coordinator: u64,
     mentioned: Instant,
     /// Held from the check of the files until a query has its snapshot.
     loaded: Arc<tokio::sync::Mutex<Option<Loaded>>>,
@@ -111,18 +112,35 @@ impl Host {
     /// Calls `work` while the share has just the request's files and split.
     async fn with_table<T>(&self, request: &Request, work: impl AsyncFnOnce(&BwdTable) -> Result<T>) -> Result<T> {
         let turn = {
-            let (mut held, Request { holder, definition, .. }) = (self.shares.held.lock(), request);
+            let (mut held, Request { holder, coordinator, definition, .. }) = (self.shares.held.lock(), request);
             let loaded = held.remove(definition).map(|share| share.loaded).unwrap_or_default();
             held.insert(
                 definition.clone(),
-                Share { holder: *holder, mentioned: Instant::now(), loaded: Arc::clone(&loaded) },
+                Share {
+                    holder: *holder,
+                    coordinator: *coordinator,
+                    mentioned: Instant::now(),
+                    loaded: Arc::clone(&loaded),
+                },
             );
             loaded
         };
         let mut turn = turn.lock().await;
+        let table = match self.update(&mut turn, request).await {
+            Err(error) if matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)) => {
+                // Their coordinators may be gone. One that is not makes the worker load them again.
+                self.shares.held.lock().retain(|_, share| share.coordinator == request.coordinator);
+                self.update(&mut turn, request).await?
+            }
+            table => table?,
+        };
+        work(&table).await
+    }
+
+    async fn update(&self, turn: &mut Option<Loaded>, request: &Request) -> Result<BwdTable> {
         // How files are read is learnt from the first, so a share that had none starts anew.
         turn.take_if(|loaded| loaded.files.is_empty() && !request.files.is_empty());
-        let loaded = match &mut *turn {
+        let loaded = match turn {
             Some(loaded) => loaded,
             empty => empty.insert(self.load(request).await?),
         };
@@ -136,7 +154,7 @@ impl Host {
             (loaded.split, loaded.files) = (request.split.clone(), versions(&loaded.table));
             check_current(&loaded.files, &request.files)?;
         }
-        work(&loaded.table).await
+        Ok(loaded.table.clone())
     }
 
     async fn load(&self, request: &Request) -> Result<Loaded> {

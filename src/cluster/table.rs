@@ -1,6 +1,5 @@
 //! A table whose files are decomposed on the workers.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +21,7 @@ use parking_lot::Mutex;
 
 use super::Coordinator;
 use super::codec::is_portable;
-use super::request::{Action, FileVersion, Request, with_worker_column};
+use super::request::{Action, FileVersion, Request, random_id, with_worker_column};
 use super::scan::BwdWorkersExec;
 use super::shares::LEASE;
 use crate::plan::{Facts, Listing, Plan, Split, columns_schema, debug_by_name, estimated_bytes, push_down};
@@ -97,7 +96,8 @@ impl SpreadTable {
         let identity = Request {
             name: name.into(),
             definition: logical_plan_to_bytes(scan.plan())?,
-            holder: RandomState::new().hash_one(name),
+            holder: random_id(),
+            coordinator: coordinator.id,
             ..Request::default()
         };
         let (lease, dropped) = oneshot::channel();

@@ -19,7 +19,8 @@ use crate::column::low_bits;
 use crate::program::Predicate;
 use crate::table::Selection;
 
-const SHAPE: &str = "bwd_bounds takes one SELECT of aggregates over one decomposed table, without GROUP BY";
+const SHAPE: &str =
+    "bwd_bounds takes one SELECT of aggregates over one table that this process has decomposed, without GROUP BY";
 
 pub(crate) fn bounds_schema() -> SchemaRef {
     Arc::new(Schema::new(

@@ -38,16 +38,17 @@ use crate::table::{Execution, Format, Snapshot, StoredSegment, Table, merge_smal
 /// ```
 /// # #[tokio::main]
 /// # async fn main() -> datafusion::error::Result<()> {
-/// use datafusion::common::record_batch;
+/// use std::sync::Arc;
+///
+/// use datafusion::arrow::array::{Int32Array, RecordBatch};
 /// use datafusion::prelude::{col, lit};
 /// use datafusion_bwd::{BwdTable, Settings};
-/// # use datafusion::arrow;
 ///
-/// let batch = record_batch!(("id", Int64, [1, 2, 3]), ("speed", Int32, [40, 95, 130]))?;
+/// let batch = RecordBatch::try_from_iter([("speed", Arc::new(Int32Array::from(vec![40, 95, 130])) as _)])?;
 /// let table = BwdTable::from_batches(batch.schema(), [batch.clone()], &"speed=4".parse()?, Settings::default()).await?;
 ///
 /// assert_eq!(table.count(col("speed").gt(lit(90))).await?, 2);
-/// let fast = table.select(&["id"], col("speed").gt(lit(100))).await?;
+/// let fast = table.select(&["speed"], col("speed").gt(lit(100))).await?;
 /// assert_eq!(fast[0].num_rows(), 1);
 /// assert_eq!(table.to_batches().await?, [batch]);
 /// # Ok(())

@@ -1,5 +1,6 @@
 //! Where a decomposed table's rows come from, and how their changes are followed.
 
+mod exact;
 mod files;
 pub(super) mod listing;
 mod memory;

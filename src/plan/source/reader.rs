@@ -6,8 +6,9 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{Result, exec_datafusion_err, exec_err, internal_datafusion_err};
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::parquet::CachedParquetFileReaderFactory;
 use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
-use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::{DataSource, DataSourceExec};
 use datafusion::datasource::table_schema::TableSchemaBuilder;
 use datafusion::execution::TaskContext;
@@ -17,6 +18,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Listing;
+use super::exact::ExactRanges;
 use crate::plan::stream::Batches;
 
 /// Attached to a loaded file: how many rows it has.
@@ -64,9 +66,18 @@ impl FileReader {
                 scan_config(&plan?).ok_or_else(|| internal_datafusion_err!("the format does not scan files"))?.clone()
             }
         };
-        let template = FileScanConfigBuilder::from(template).with_file_groups(Vec::new()).build();
+        let parquet = template.file_source.downcast_ref::<ParquetSource>().cloned();
+        let mut template = FileScanConfigBuilder::from(template).with_file_groups(Vec::new());
+        if let Some(parquet) = parquet {
+            let store = Arc::new(ExactRanges(session.runtime_env().object_store(location)?));
+            let readers = CachedParquetFileReaderFactory::new(
+                store,
+                session.runtime_env().cache_manager.get_file_metadata_cache(),
+            );
+            template = template.with_source(Arc::new(parquet.with_parquet_file_reader_factory(Arc::new(readers))));
+        }
         let rows = stock.and_then(|stock| stock.statistics().num_rows.get_value().copied());
-        Ok((Self { template, is_parquet: options.format.is::<ParquetFormat>() }, rows))
+        Ok((Self { template: template.build(), is_parquet: options.format.is::<ParquetFormat>() }, rows))
     }
 
     /// Cuts `files` into about equal shares, in order. Large files are cut into byte ranges where their format allows.
@@ -101,11 +112,11 @@ impl FileReader {
             (context.runtime_env().object_store(&self.template.object_store_url)?, Arc::new(file.object_meta.clone()));
         let (rows, footers) =
             (self.read(file, columns, context)?, context.runtime_env().cache_manager.get_file_metadata_cache());
-        let indexed = (Arc::clone(&store), Arc::clone(&version));
+        let indexed = (ExactRanges(Arc::clone(&store)), Arc::clone(&version));
         let rows = stream::once(async move {
             // Without a predicate DataFusion leaves the page index unread, and then reads whole column
             // chunks. It does use an index that is in its cache. A file without one is still read.
-            let footer = DFParquetMetadata::new(&*indexed.0, &indexed.1).with_file_metadata_cache(Some(footers));
+            let footer = DFParquetMetadata::new(&indexed.0, &indexed.1).with_file_metadata_cache(Some(footers));
             let _ = footer.with_page_index_policy(Some(PageIndexPolicy::Optional)).fetch_metadata().await;
             rows
         });
