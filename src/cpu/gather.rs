@@ -15,6 +15,9 @@ use crate::program::Approximation;
 /// Lines that are on their way from memory while listed rows are picked out of others.
 const LINES_IN_FLIGHT: usize = 64;
 
+/// With fewer rows in a line, moving their codes one by one beats compressing all vectors.
+const FEW_TO_MOVE: usize = 48;
+
 /// The codes of one line's rows. `half` is scratch space.
 #[simd]
 pub(super) fn decode_codes<S: Simd>(
@@ -77,10 +80,12 @@ fn gather_masked<S: Simd>(simd: S, planes: &Planes, mask: &Mask, codes: &mut Vec
 /// Moves the codes of the rows in `line` to the front.
 #[inline(always)]
 fn close_up<S: Simd>(simd: S, line: &Line, codes: &mut LineCodes) {
-    if line.count() == LINE_ROWS {
-        return;
-    }
     let mut kept = 0;
+    match line.count() {
+        LINE_ROWS => return,
+        ..FEW_TO_MOVE => return line.for_each_row(|row| (codes.0[kept], kept) = (codes.0[row], kept + 1)),
+        _ => {}
+    }
     for (index, &rows) in bytemuck::cast_ref::<_, [u16; 32]>(line).iter().enumerate() {
         let vector = u32x16::from_slice(simd, &codes.0[16 * index..][..16]);
         kept += append(vector, mask32x16::from_bitmask(simd, rows.into()), &mut codes.0[kept..]);
