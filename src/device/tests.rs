@@ -37,7 +37,9 @@ const FAULTS: &str = "SELECT sum(faults) FROM bwd_devices()";
 
 #[tokio::test(flavor = "multi_thread")]
 async fn each_call_may_fail() {
-    if delegated(&[]) {
+    // A cached program that fails to load is simply built again, which is no fault.
+    let cache = tempfile::tempdir().unwrap();
+    if delegated(&[("BWD_CACHE_DIR", cache.path().to_str().unwrap())]) {
         return;
     }
     let (context, expected) = table_and_answers().await;
