@@ -217,7 +217,8 @@ async fn changed_files_show_in_the_next_query() {
     let error = try_sql(&setup.ours, count).await.unwrap_err().to_string();
     assert!(error.contains("2.parquet") && error.contains("on worker http://127.0.0.1:"), "{error}");
     setup.write(2, 1).await;
-    assert_eq!(sql(&setup.ours, count).await, "361");
+    // The failed query's other tasks were dropped midway, and must hold nothing up.
+    assert_eq!(tokio::time::timeout(Duration::from_secs(45), sql(&setup.ours, count)).await.unwrap(), "361");
 }
 
 #[tokio::test(flavor = "multi_thread")]

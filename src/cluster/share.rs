@@ -3,6 +3,7 @@
 use std::fmt::Formatter;
 use std::sync::{Arc, OnceLock};
 
+use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{DataFusionError, Result, human_readable_size, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -59,8 +60,12 @@ impl ExecutionPlan for BwdShareExec {
         let host = host.ok_or_else(|| internal_datafusion_err!("BwdShareExec runs only on a worker"))?;
         let (request, schema, count) =
             (Arc::clone(&self.request), self.schema(), self.properties.partitioning.partition_count());
-        let planning =
-            self.planning.get_or_init(|| async move { host.plan(&request).await }.map_err(Arc::new).boxed().shared());
+        let planning = self.planning.get_or_init(|| {
+            // The transport keeps a dropped query's plan, where a mere future would go on holding the share's turn.
+            let task = SpawnedTask::spawn(async move { host.plan(&request).await });
+            let plan = async { task.await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))? };
+            plan.map_err(Arc::new).boxed().shared()
+        });
         let batches = planning
             .clone()
             .map(move |plan| partition_of(plan.map_err(DataFusionError::Shared)?, partition, count, schema, context));
