@@ -13,11 +13,16 @@
 //   TABLE_WORDS    words for each group
 //   BY_PLANES      for plain counts and sums without groups: a slot's value is that of all 32 rows,
 //                  by one bit count for each plane
+//   SPARSE         for few rows: their bits are picked out of the planes, a row at a time
 //   LOCAL_TABLE, FLOATS, WIDE_ATOMICS
 
 #define LOAD(matrix, to, index, from, bits) \
   load_planes(matrices[matrix], to, from, bits, planes, fields + index, span.stride, word);
+#ifdef SPARSE
+#define BITS(matrix, at, bits) pick_bits(matrices[matrix] + at, bits, row)
+#else
 #define BITS(matrix, at, bits) (matrices[matrix][row] >> at & 0xFFFFFFFFu >> (32 - bits))
+#endif
 #define RANK(type, index, code) ((type)fields[index].offset + (code) * (type)fields[index].scale)
 #define LOOKUP(table_at, index) program[(uint)table_at + (uint)index]
 #define HOLDS(condition) (conditions[condition] >> row & 1)
@@ -29,6 +34,13 @@ INLINE ulong sum_planes(const uint *planes, int count, uint rows) {
   UNROLL for (int bit = 0; bit < 32; bit++)
     if (bit < count) sum += (ulong)popcount(planes[bit] & rows) << bit;
   return sum;
+}
+
+INLINE uint pick_bits(const uint *planes, int count, uint row) {
+  uint code = 0;
+  UNROLL for (int bit = 0; bit < 32; bit++)
+    if (bit < count) code |= rotate(planes[bit], bit - row) & 1u << bit;
+  return code;
 }
 
 #define DECLARE(number, kind, at, value) Total total##number = total_of(0);
@@ -77,9 +89,14 @@ KERNEL aggregate(global const uint *restrict planes, global const uint *restrict
 #ifdef BY_PLANES
       SLOTS(ADD)
 #else
+#ifdef SPARSE
+      for (uint rest = rows; rest; rest &= rest - 1) {
+        const uint row = lowest_bit(rest);
+#else
       UNROLL for (int i = 0; i < MATRICES; i++) transpose(matrices[i]);
       EACH_ROW for (int row = 0; row < 32; row++) {
         if (!(rows >> row & 1)) continue;
+#endif
         COMPUTE
         if (group != current) {
           FLUSH

@@ -13,8 +13,6 @@
 #define LATER_PLANES 2
 #define SHORT_PLANES 6
 
-typedef uint4 Mask;
-
 enum { RANGE, SET, COMPARISON, UNKNOWN, OPEN, CLOSE };
 // Step flags. The tie's number lies above them.
 enum { NEGATED = 1, TEST_FIRST = 2, TEST_LAST = 4, FIRST_UNDECIDED = 8, LAST_UNDECIDED = 16, TIE_SHIFT = 5 };
@@ -52,19 +50,8 @@ typedef struct {
 
 INLINE bool has_rows(Mask mask) { return (mask.x | mask.y | mask.z | mask.w) != 0; }
 
-INLINE uint count_rows(Mask mask) {
-  mask = popcount(mask);
-  return mask.x + mask.y + mask.z + mask.w;
-}
-
 INLINE uint word_of(Mask mask, uint index) {
   return index < 2 ? (index ? mask.y : mask.x) : (index == 2 ? mask.z : mask.w);
-}
-
-// The first `rows` rows of a work item.
-INLINE Mask first_rows(uint rows) {
-  Mask bits = sub_sat((Mask)rows, (Mask)(0, 32, 64, 96));
-  return select(((Mask)1 << bits) - 1, (Mask)~0u, bits >= 32);
 }
 
 INLINE void note_ties(Ties *ties, Mask rows, uint number) {
@@ -139,9 +126,8 @@ INLINE Verdict test_values(Step step, global const uint *program, local const ui
 }
 
 INLINE Verdict evaluate(Span span, global const uint *program, local const uint *classes, global const uint *planes,
-                        uint row, Ties *ties) {
-  Mask rows = ~0u;
-  if (row + ITEM_ROWS > span.end_row) rows = first_rows(sub_sat(span.end_row, row));
+                        uint row, Mask rows, Ties *ties) {
+  if (row + ITEM_ROWS > span.end_row) rows &= first_bits(sub_sat(span.end_row, row));
   Verdict all = {rows, rows}, outer[MAX_DEPTH];
   uint depth = 0;
   for (uint index = 0; index < span.step_count; index++) {
@@ -178,10 +164,11 @@ INLINE void write_records(global uint *records, uint row, Mask listed, Mask unde
   }
 }
 
+// Unless `within_at` is 0, only the rows of the masks there are tested.
 // What does not fit `record_room` or `bitmap_room` is only counted, and the host asks again.
 KERNEL approximate(global const uint *restrict planes, global const uint *restrict program, global uint *out,
-                   uint spans_at, uint span_count, uint flags, uint header_at, uint masks_at, uint dense_rows,
-                   uint records_at, uint record_room, uint bitmaps_at, uint bitmap_room) {
+                   uint spans_at, uint span_count, uint flags, uint header_at, uint within_at, uint masks_at,
+                   uint dense_rows, uint records_at, uint record_room, uint bitmaps_at, uint bitmap_room) {
   local uint counts[GROUP], sixteens[GROUP / 16], tile_start, tile_rows, group_sure;
 #ifdef VALUE_TESTS
   local uint classes[LOCAL_CLASS_WORDS];
@@ -200,14 +187,16 @@ KERNEL approximate(global const uint *restrict planes, global const uint *restri
     const Span span = *walk.span;
     uint row = first_row_of(tile, span) + item * ITEM_ROWS;
     Ties ties = {{(Mask)0, (Mask)0}, {(Mask)0, (Mask)0, (Mask)0}};
-    Verdict verdict = evaluate(span, program, classes, planes, row, &ties);
-    sure += count_rows(verdict.sure);
+    Mask rows = ~0u;
+    if (within_at) rows = AT(Mask, within_at)[tile * GROUP + item];
+    Verdict verdict = evaluate(span, program, classes, planes, row, rows, &ties);
+    sure += count_bits(verdict.sure);
     if (flags & KEEP_MASK) ((global Mask *)(out + masks_at))[tile * GROUP + item] = verdict.sure;
 
     if (flags & (LIST_UNDECIDED | LIST_SURE)) {
       Mask undecided = verdict.maybe & ~verdict.sure, listed = flags & LIST_SURE ? verdict.maybe : undecided;
       // A prefix sum in two levels keeps the records in row order.
-      counts[item] = count_rows(listed);
+      counts[item] = count_bits(listed);
       barrier(CLK_LOCAL_MEM_FENCE);
       if (item < GROUP / 16) {
         uint before = 0;
@@ -250,5 +239,5 @@ KERNEL approximate(global const uint *restrict planes, global const uint *restri
   barrier(CLK_LOCAL_MEM_FENCE);
   if (sure) atomic_add(&group_sure, sure);
   barrier(CLK_LOCAL_MEM_FENCE);
-  if (item == 0 && group_sure) atomic_add(&header->sure, group_sure);
+  if (item == 0 && group_sure && !within_at) atomic_add(&header->sure, group_sure);
 }

@@ -65,6 +65,19 @@ INLINE uint first_row_of(uint tile, Span span) {
   return span.first_row + (tile - span.first_tile) * TILE_ROWS;
 }
 
+// A bit for each of a work item's rows, or for each of a bucket's keys.
+typedef uint4 Mask;
+
+INLINE uint count_bits(Mask mask) {
+  mask = popcount(mask);
+  return mask.x + mask.y + mask.z + mask.w;
+}
+
+INLINE Mask first_bits(uint count) {
+  Mask bits = sub_sat((Mask)count, (Mask)(0, 32, 64, 96));
+  return select(((Mask)1 << bits) - 1, (Mask)~0u, bits >= 32);
+}
+
 INLINE uint lowest_bit(uint word) { return 31 - clz(word & -word); }
 
 // One row's bits in `count` planes, the first plane highest.

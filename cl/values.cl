@@ -71,7 +71,7 @@ INLINE uint2 test_set(global const Set *stored, global const uint *program, loca
     if (!keys.is_sorted && !set.coarse.slack) {
       mixed = 0;
       EACH_ROW for (int row = 0; row < 32; row++)
-        if (rows >> row & 1) inside |= has_key(keys, program, set.coarse.offset + codes[row] * set.coarse.scale) << row;
+        inside |= has_key(keys, program, set.coarse.offset + codes[row] * set.coarse.scale, rows >> row & 1) << row;
     }
   } else if (set.coarse.slack >> set.shift == 0) {
     mixed = 0;

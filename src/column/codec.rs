@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use arrow_select::dictionary::garbage_collect_dictionary;
 use datafusion::arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BooleanArray, DictionaryArray, UInt16Array, UInt64Array, make_array,
-    new_null_array,
+    Array, ArrayData, ArrayRef, AsArray, BooleanArray, DictionaryArray, UInt16Array, make_array, new_null_array,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{cast, take};
@@ -14,7 +13,6 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::common::ScalarValue;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
-use rayon::prelude::*;
 
 use super::chunk::{Chunk, Integer};
 use super::dictionary::{Dictionary, MAX_STRINGS};
@@ -158,18 +156,14 @@ fn integers<T: Integer>(array: &dyn Array) -> ScalarBuffer<T> {
     ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
 }
 
-/// The code of each value of an array whose layout is an integer's; NULL where `encoding` has none.
-pub(crate) fn codes_of(array: &dyn Array, encoding: &Encoding) -> UInt64Array {
-    let Some(layout) = Layout::of(array.data_type()).filter(|layout| layout.is_integer()) else {
-        return UInt64Array::new_null(array.len());
-    };
-    let (codes, known) =
-        with_integer!(layout, T => dispatch!(*SIMD, simd => find_codes(simd, &integers::<T>(array), encoding)));
-    UInt64Array::new(codes.into(), NullBuffer::union(array.nulls(), known.as_ref()))
+/// The codes of an array whose layout is an integer's, less its NULLs and the values that `encoding` lacks.
+pub(crate) fn codes_of(array: &dyn Array, encoding: &Encoding) -> Vec<u64> {
+    let Some(layout) = Layout::of(array.data_type()).filter(|layout| layout.is_integer()) else { return Vec::new() };
+    with_integer!(layout, T => dispatch!(*SIMD, simd => find_codes(simd, &integers::<T>(array), array.nulls(), encoding)))
 }
 
 #[simd]
-fn find_codes<S: Simd, T: Integer>(_: S, values: &[T], encoding: &Encoding) -> (Vec<u64>, Option<NullBuffer>) {
+fn find_codes<S: Simd, T: Integer>(_: S, values: &[T], nulls: Option<&NullBuffer>, encoding: &Encoding) -> Vec<u64> {
     let (step, keys) = (ExactDivisor::new(encoding.step), encoding.base..=encoding.max_key());
     let distance = |value: T| value.low_word().wrapping_sub(encoding.base as u64);
     let is_known = |value: T| value.to_key().is_some_and(|key| keys.contains(&key)) && step.divides(distance(value));
@@ -178,8 +172,14 @@ fn find_codes<S: Simd, T: Integer>(_: S, values: &[T], encoding: &Encoding) -> (
     for (code, &value) in codes.iter_mut().zip(values) {
         (*code, least, greatest) = (step.divide(distance(value)), least.min(value), greatest.max(value));
     }
-    let all_known = encoding.step == 1 && is_known(least) && is_known(greatest);
-    (codes, (!all_known).then(|| BooleanBuffer::collect_bool(values.len(), |row| is_known(values[row])).into()))
+    if nulls.is_some() || encoding.step > 1 || !is_known(least) || !is_known(greatest) {
+        let mut kept = values
+            .iter()
+            .enumerate()
+            .map(|(row, &value)| is_known(value) && nulls.is_none_or(|nulls| nulls.is_valid(row)));
+        codes.retain(|_| kept.next() == Some(true));
+    }
+    codes
 }
 
 /// Converts one column of a table.
@@ -221,13 +221,6 @@ impl Codec {
                 _ => Chunk::new(&values, nulls),
             }
         })
-    }
-
-    /// One encoding for all of `arrays`, and a function from an array's index to its codes.
-    pub fn encode(&self, arrays: &[ArrayRef]) -> Option<(Encoding, impl Fn(usize) -> Vec<u64> + Sync + use<>)> {
-        let chunks: Vec<_> = arrays.par_iter().map(|array| self.chunk(array)).collect::<Option<_>>()?;
-        let encoding = Chunk::common_encoding(&chunks)?;
-        Some((encoding, move |index: usize| chunks[index].codes(&encoding)))
     }
 
     /// The values that these codes stand for; `None` gives NULL.

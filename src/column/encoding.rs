@@ -72,6 +72,33 @@ impl Encoding {
     }
 }
 
+/// Turns the codes of one encoding into those that the same keys have under another.
+#[derive(Clone, Copy)]
+pub(crate) struct Recoding {
+    pub from: Encoding,
+    pub to: Encoding,
+}
+
+impl Recoding {
+    /// The keys lie within the bounds of `to`. One that falls between its steps gets more than its greatest code.
+    #[inline(always)]
+    pub fn apply(&self, codes: &mut [u64]) {
+        let (step, shift) = (self.from.step, (self.from.base - self.to.base) as u64);
+        if (step, self.to.step) == (1, 1) {
+            return codes.iter_mut().for_each(|code| *code = code.wrapping_add(shift));
+        }
+        let divisor = ExactDivisor::new(self.to.step);
+        codes.iter_mut().for_each(|code| *code = divisor.divide(code.wrapping_mul(step).wrapping_add(shift)));
+    }
+
+    /// The same as a scale and an offset, modulo 2^64, where no key falls between steps.
+    pub fn linear(&self) -> Option<(u64, u64)> {
+        let (distance, step) = (self.from.base - self.to.base, self.to.step);
+        (self.from.step.is_multiple_of(step) && distance % i128::from(step) == 0)
+            .then(|| (self.from.step / step, (distance / i128::from(step)) as u64))
+    }
+}
+
 /// Division by a constant that is known to divide, at the cost of one multiplication.
 #[derive(Clone, Copy)]
 pub(super) struct ExactDivisor {

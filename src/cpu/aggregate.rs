@@ -170,11 +170,6 @@ impl Aggregator {
         }
     }
 
-    /// For adding in totals from elsewhere. The groups come first in it.
-    pub fn totals(&mut self) -> &mut Totals {
-        &mut self.totals
-    }
-
     pub fn finish(mut self) -> Totals {
         let size = self.totals.cells.len() / self.copies;
         let (first, copies) = self.totals.cells.split_at_mut(size);

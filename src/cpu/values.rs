@@ -156,9 +156,8 @@ pub(super) fn keep_compared<S: Simd>(
         |index, line, flags| {
             let mut count = 0;
             for (side, operand) in sides.iter_mut().zip(&comparison.operands) {
-                let (planes, ranks) =
-                    (&segment.data.coded(operand.column).planes, &segment.facts[operand.column].ranks);
-                let values = side.read(simd, planes, index, line, operand.on_codes(ranks));
+                let (planes, facts) = (&segment.data.coded(operand.column).planes, &segment.facts[operand.column]);
+                let values = side.read(simd, planes, index, line, facts.on_codes(operand.scale, operand.offset));
                 if let Some(keys) = &operand.keys {
                     values.iter_mut().for_each(|value| *value = keys.find(*value).0 as u64);
                 }

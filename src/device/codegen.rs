@@ -178,11 +178,14 @@ impl AggregateKernel {
             matrices.loads,
             program.conditions.len(),
         );
-        for (name, _) in
-            [("BY_PLANES", by_planes), ("LOCAL_TABLE", copies > 0), ("FLOATS", floats), ("WIDE_ATOMICS", wide_atomics)]
-                .iter()
-                .filter(|(_, on)| *on)
-        {
+        let switches = [
+            ("BY_PLANES", by_planes),
+            ("SPARSE", program.sparse),
+            ("LOCAL_TABLE", copies > 0),
+            ("FLOATS", floats),
+            ("WIDE_ATOMICS", wide_atomics),
+        ];
+        for (name, _) in switches.iter().filter(|(_, on)| *on) {
             definitions += &format!("#define {name}\n");
         }
         Ok(Self {
@@ -196,16 +199,14 @@ impl AggregateKernel {
         })
     }
 
-    /// Adds the table that a launch filled to `totals`.
-    pub(super) fn add_table(&self, table: &[u32], totals: &mut Totals) {
-        for (group, totals) in totals.cells.chunks_exact_mut(self.cells.len()).take(self.program.groups).enumerate() {
-            for ((total, cell), slot) in totals.iter_mut().zip(&self.cells).zip(&self.program.slots) {
-                let (start, step) = if cell.wide { (2 * group, 1) } else { (group, self.entries) };
-                let word = |index: usize| {
-                    u128::from(table[cell.first_word * self.entries + start + index * step]) << (32 * index)
-                };
-                *total = slot.fold.merge(*total, (0..cell.words).map(word).sum());
-            }
-        }
+    /// The totals in the table that a launch filled.
+    pub fn totals(&self, table: &[u32]) -> Totals {
+        Totals::from_fn(self.program.groups, self.cells.len(), |group, slot| {
+            let Cell { first_word, words, wide } = self.cells[slot];
+            let (start, step) = if wide { (2 * group, 1) } else { (group, self.entries) };
+            let word =
+                |index: usize| u128::from(table[first_word * self.entries + start + index * step]) << (32 * index);
+            (0..words).map(word).sum()
+        })
     }
 }

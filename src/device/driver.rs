@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
+use datafusion::arrow::buffer::ScalarBuffer;
 use opencl3::command_queue::{CommandQueue, enqueue_fill_buffer, enqueue_write_buffer};
 use opencl3::context::Context;
 use opencl3::error_codes::ClError;
@@ -176,7 +177,7 @@ impl Drop for Pinned {
 pub(super) struct Queue {
     queue: CommandQueue,
     /// What uploads that did not block may still be reading.
-    uploading: Vec<Vec<u32>>,
+    uploading: Vec<ScalarBuffer<u32>>,
 }
 
 impl Queue {
@@ -207,8 +208,8 @@ impl Queue {
         unsafe { self.enqueue_write(buffer, at, words, CL_BLOCKING) }
     }
 
-    pub fn write_later(&mut self, buffer: &Buffer, at: usize, words: Vec<u32>) -> Result<()> {
-        // SAFETY: moving a vector leaves its items in place, and only `finish` drops it.
+    pub fn write_later(&mut self, buffer: &Buffer, at: usize, words: ScalarBuffer<u32>) -> Result<()> {
+        // SAFETY: the words are immutable and stay in place, and only `finish` drops this hold on them.
         let result = unsafe { self.enqueue_write(buffer, at, &words, CL_NON_BLOCKING) };
         self.uploading.push(words);
         result

@@ -15,7 +15,7 @@ use super::driver::{Argument, Kernel};
 use super::memory::{Allocation, HostBuffer};
 use super::outcome::{HEADER_WORDS, Legend, SpanOutcome};
 use super::runtime::Lane;
-use super::upload::{Field, Span, Upload};
+use super::upload::{Field, Span, Upload, Written};
 use super::{AggregateKernel, Device, DeviceError, Outcome, Replica, Result};
 use crate::program::{ColumnFacts, Step};
 
@@ -48,12 +48,32 @@ pub(crate) enum Goal<'a> {
         kernel: &'a Arc<AggregateKernel>,
         wait_for_build: bool,
     },
+    Mark(Marking),
 }
 
-struct Aggregating {
-    kernel: Arc<AggregateKernel>,
-    built: Option<Arc<Kernel>>,
-    constants: Vec<u64>,
+/// Sets bit `offset + rank * scale`, modulo 2^64, of a bitmap for each row's rank in a column.
+#[derive(Clone, Copy)]
+pub(crate) struct Marking {
+    pub column: usize,
+    pub scale: u64,
+    pub offset: u64,
+    /// The bitmap's size. Every matching row's bit lies within it.
+    pub words: usize,
+}
+
+/// The kernel that makes a table out of the filter's masks.
+enum Filling {
+    Totals { kernel: Arc<AggregateKernel>, built: Option<Arc<Kernel>>, constants: Vec<u64> },
+    Bitmap { words: usize },
+}
+
+impl Filling {
+    fn table_words(&self) -> usize {
+        match self {
+            Self::Totals { kernel, .. } => kernel.table_words,
+            Self::Bitmap { words } => *words,
+        }
+    }
 }
 
 /// Consecutive spans in one slab.
@@ -65,14 +85,14 @@ struct Run {
 
 struct Launch {
     device: &'static Device,
-    upload: Upload,
+    upload: Written,
     header_at: usize,
     tiles: usize,
     /// The span lists: the filter's, then one for each condition.
     spans_at: Vec<u32>,
     runs: Vec<Run>,
     legend: Legend,
-    aggregating: Option<Aggregating>,
+    filling: Option<Filling>,
 }
 
 impl Device {
@@ -80,8 +100,10 @@ impl Device {
     pub async fn approximate(&'static self, spans: &[DeviceSpan<'_>], goal: Goal<'_>) -> Result<Outcome> {
         let runtime = self.runtime().await?;
         let mut launch = Launch::new(self, runtime.shape.tile_rows(), spans, goal)?;
-        if let (Goal::Aggregate { kernel, wait_for_build }, Some(aggregating)) = (goal, &mut launch.aggregating) {
-            aggregating.built = Some(self.aggregate_kernel(runtime, kernel, wait_for_build).await?);
+        if let (Goal::Aggregate { kernel, wait_for_build }, Some(Filling::Totals { built, .. })) =
+            (goal, &mut launch.filling)
+        {
+            *built = Some(self.aggregate_kernel(runtime, kernel, wait_for_build).await?);
         }
         self.submit(move |lane| {
             // After an error, kernels may still be reading slabs that lie in host memory.
@@ -107,15 +129,20 @@ fn words_to_gather(spans: &[DeviceSpan], columns: &[usize]) -> Vec<(usize, u32)>
 
 impl Launch {
     fn new(device: &'static Device, tile_rows: usize, spans: &[DeviceSpan], goal: Goal) -> Result<Self> {
-        let (reported, kernel) = match goal {
-            Goal::Count => (None, None),
-            Goal::Report(columns) => (Some(columns), None),
-            Goal::Aggregate { kernel, .. } => (None, Some(kernel)),
+        let (reported, kernel, marking) = match goal {
+            Goal::Count => (None, None, None),
+            Goal::Report(columns) => (Some(columns), None, None),
+            Goal::Aggregate { kernel, .. } => (None, Some(kernel), None),
+            Goal::Mark(marking) => (None, None, Some(marking)),
         };
         let gathered = words_to_gather(spans, reported.unwrap_or_default());
         let is_whole = |column: usize| spans.iter().all(|span| span.replica.columns[column].approximation.is_whole());
         if kernel.is_some_and(|kernel| !kernel.program.approximate && !kernel.program.columns().all(is_whole)) {
             return Err(DeviceError::Declined("a key or measure has residual bits".into()));
+        }
+        let is_narrow = |column: usize| spans.iter().all(|span| span.facts[column].ranks.width() <= 32);
+        if marking.is_some_and(|Marking { column, .. }| !is_whole(column) || !is_narrow(column)) {
+            return Err(DeviceError::Declined("the key has residual bits, or more than 32".into()));
         }
         // A list is worth more to the host where it brings whole values along.
         let lists_values = !gathered.is_empty() && reported.iter().copied().flatten().all(|&column| is_whole(column));
@@ -128,14 +155,15 @@ impl Launch {
             gathered: gathered.iter().map(|&(column, _)| column).collect(),
         };
 
-        let mut upload = Upload::new();
+        let mut upload = Upload::new(spans);
         let mut lists =
             vec![Vec::with_capacity(spans.len() + 1); 1 + kernel.map_or(0, |kernel| kernel.program.conditions.len())];
         let (mut tiles, mut runs) = (0, Vec::<Run>::new());
         for span in spans {
-            let ranks = kernel.iter().flat_map(|kernel| kernel.program.columns()).map(|column| {
-                let ranks = span.facts[column].ranks;
-                Field::leading(&span.replica, column, 64, (ranks.step, ranks.base as u64))
+            let computed = kernel.iter().flat_map(|kernel| kernel.program.columns()).map(|column| (column, 1, 0));
+            let marked = marking.map(|Marking { column, scale, offset, .. }| (column, scale, offset));
+            let ranks = computed.chain(marked).map(|(column, scale, offset)| {
+                Field::leading(&span.replica, column, 64, span.facts[column].on_codes(scale, offset))
             });
             let fields: Vec<_> =
                 gathered.iter().map(|&(column, word)| Field::word(&span.replica, column, word)).chain(ranks).collect();
@@ -174,29 +202,31 @@ impl Launch {
         }
         let end = Span { first_tile: tiles as u32, ..Span::default() };
         let spans_at = lists.into_iter().map(|list| upload.push(&[list, vec![end]].concat())).collect();
-        let aggregating = kernel.map(|kernel| {
+        let totals = kernel.map(|kernel| {
             let constants = kernel.constants.iter().map(|constant| match constant {
                 Constant::Word(word) => *word,
-                Constant::Table(table) => upload.push_once(table).into(),
-                Constant::Keys(keys) => upload.keys(keys, true).into(),
+                Constant::Table(table) => upload.table(table).into(),
+                Constant::Keys(keys) => upload.keys(keys, None, true).into(),
             });
-            Aggregating { kernel: Arc::clone(kernel), built: None, constants: constants.collect() }
+            Filling::Totals { kernel: Arc::clone(kernel), built: None, constants: constants.collect() }
         });
+        let filling = totals.or(marking.map(|Marking { words, .. }| Filling::Bitmap { words }));
         let header_at = upload.push(&[0u32; HEADER_WORDS]) as usize;
-        Ok(Self { device, upload, header_at, tiles, spans_at, runs, legend, aggregating })
+        Ok(Self { device, upload: upload.finish(), header_at, tiles, spans_at, runs, legend, filling })
     }
 
     fn run(mut self, lane: &mut Lane) -> Result<Outcome> {
         let started = Instant::now();
         let (scratch, kernels) = (lane.scratch()?, &lane.runtime.kernels);
         let layout = Layout::new(&self, scratch.buffer.words)?;
-        let uploaded = self.upload.words.len();
-        lane.queue.write_later(&scratch.buffer, 0, std::mem::take(&mut self.upload.words))?;
+        for (at, words) in self.upload.pieces.drain(..) {
+            lane.queue.write_later(&scratch.buffer, at, words)?;
+        }
 
         let approximate = if self.upload.has_value_tests { &kernels.approximate_values } else { &kernels.approximate };
         let listing =
             u32::from(self.legend.lists_sure) * LIST_SURE + u32::from(self.legend.lists_undecided) * LIST_UNDECIDED;
-        let keep = if self.aggregating.is_some() { KEEP_MASK } else { 0 };
+        let keep = if self.filling.is_some() { KEEP_MASK } else { 0 };
         for list in 0..self.spans_at.len() {
             let flags = keep | if list == 0 { listing } else { 0 };
             let Layout { records_at, record_room, bitmaps_at, bitmap_room, .. } = layout;
@@ -204,6 +234,8 @@ impl Launch {
             let words = [
                 flags as usize,
                 self.header_at,
+                // A condition matters only where the filter holds.
+                if list == 0 { 0 } else { layout.masks_at },
                 masks_at,
                 self.legend.dense_rows,
                 records_at,
@@ -213,18 +245,15 @@ impl Launch {
             ];
             self.enqueue(lane, &scratch, approximate, list, None, &words, &[])?;
         }
-        if let Some(Aggregating { kernel, built: Some(built), constants }) = &self.aggregating {
-            lane.queue.zero(&scratch.buffer, layout.table_at, kernel.table_words)?;
+        if let Some(filling) = &self.filling {
+            lane.queue.zero(&scratch.buffer, layout.table_at, filling.table_words())?;
+        }
+        if let Some(Filling::Totals { kernel, built: Some(built), constants }) = &self.filling {
             let words = [layout.masks_at, layout.mask_words, layout.table_at, kernel.entries, kernel.copies];
-            self.enqueue(
-                lane,
-                &scratch,
-                built,
-                0,
-                Some((kernel.table_words * kernel.copies * 4).max(8)),
-                &words,
-                constants,
-            )?;
+            let local_bytes = (kernel.table_words * kernel.copies * 4).max(8);
+            self.enqueue(lane, &scratch, built, 0, Some(local_bytes), &words, constants)?;
+        } else if let Some(Filling::Bitmap { .. }) = self.filling {
+            self.enqueue(lane, &scratch, &kernels.mark, 0, None, &[layout.masks_at, layout.table_at], &[])?;
         }
 
         let read = |at: usize, words: usize| -> Result<HostBuffer> {
@@ -247,16 +276,17 @@ impl Launch {
         let records = read(layout.records_at, record_count * (1 + fields))?;
         let bitmaps = read(layout.bitmaps_at, bitmap_words)?;
         let table = self
-            .aggregating
-            .map(|Aggregating { kernel, .. }| read(layout.table_at, kernel.table_words).map(|table| (kernel, table)))
+            .filling
+            .map(|filling| read(layout.table_at, filling.table_words()).map(HostBuffer::shared))
             .transpose()?;
-        let words = uploaded
+        let words = self.header_at
             + directory.len()
             + records.len()
             + bitmaps.len()
-            + table.as_ref().map_or(0, |(_, table)| table.len());
+            + table.as_ref().map_or(0, |table| table.len());
         let copy_time = started.elapsed() - device_time;
         Ok(Outcome {
+            device: self.device.index,
             legend: self.legend,
             directory,
             records,
@@ -293,7 +323,7 @@ impl Launch {
             let groups = if local_bytes.is_some() { shape.groups / 4 } else { shape.groups };
             // SAFETY: plane offsets come from the replicas in this slab, and cover whole lines of the
             // spans' rows. `Layout` has checked that every region lies in the scratch buffer, and the
-            // kernel writes records and bitmaps only within the room that it is given.
+            // kernel writes records and bitmaps only within the room that it is given, and marks within `Marking::words`.
             unsafe {
                 lane.queue.launch(kernel, &arguments, run.tiles.div_ceil(run.tiles.div_ceil(groups)), shape.group_size)
             }?;
@@ -321,10 +351,8 @@ impl Layout {
     fn new(launch: &Launch, size: usize) -> Result<Self> {
         let tile_words = launch.legend.tile_rows / 32;
         let mask_words = launch.tiles * tile_words;
-        let (masks, table_words) = launch
-            .aggregating
-            .as_ref()
-            .map_or((0, 0), |aggregating| (launch.spans_at.len(), aggregating.kernel.table_words));
+        let (masks, table_words) =
+            launch.filling.as_ref().map_or((0, 0), |filling| (launch.spans_at.len(), filling.table_words()));
         let masks_at = (launch.header_at + HEADER_WORDS + 2 * launch.tiles).next_multiple_of(32);
         let table_at = masks_at + masks * mask_words;
         let bitmaps_at = (table_at + table_words).next_multiple_of(32);

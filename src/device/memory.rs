@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use datafusion::arrow::buffer::ScalarBuffer;
 use parking_lot::Mutex;
 
 use super::driver::{Buffer, Driver, Pinned};
@@ -111,6 +112,19 @@ pub(super) struct HostBuffer {
     plain: Vec<u32>,
     words: usize,
     device: &'static Device,
+}
+
+impl HostBuffer {
+    /// The same memory, which returns to its pool with the last clone.
+    pub fn shared(self) -> ScalarBuffer<u32> {
+        datafusion::arrow::buffer::Buffer::from(bytes::Bytes::from_owner(self)).into()
+    }
+}
+
+impl AsRef<[u8]> for HostBuffer {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
 }
 
 impl Deref for HostBuffer {

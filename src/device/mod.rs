@@ -27,7 +27,7 @@ use futures::channel::oneshot;
 
 pub(crate) use codegen::AggregateKernel;
 pub(crate) use discovery::{Kind, discover, discovered, matching};
-pub(crate) use launch::{DeviceSpan, Goal, LAUNCH_ROWS};
+pub(crate) use launch::{DeviceSpan, Goal, LAUNCH_ROWS, Marking};
 pub(crate) use memory::{cap, set_cap};
 pub(crate) use outcome::{Outcome, Tile};
 pub(crate) use replica::{Replica, replicate};

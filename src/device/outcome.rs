@@ -1,14 +1,14 @@
 //! What a launch sends back.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::AggregateKernel;
+use datafusion::arrow::buffer::ScalarBuffer;
+
 use super::memory::HostBuffer;
 use crate::column::{LINE_ROWS, Line};
 use crate::cpu::Mask;
-use crate::program::{Tie, Totals};
+use crate::program::Tie;
 
 /// Words before the directory; `Header` in `cl/approximate.cl`.
 pub(super) const HEADER_WORDS: usize = 4;
@@ -44,12 +44,15 @@ pub(super) struct Legend {
 }
 
 pub(crate) struct Outcome {
+    /// The index of the device that ran the launch.
+    pub device: usize,
     pub(super) legend: Legend,
     pub(super) directory: HostBuffer,
     /// The records, then each gathered word of all records.
     pub(super) records: HostBuffer,
     pub(super) bitmaps: HostBuffer,
-    pub(super) table: Option<(Arc<AggregateKernel>, HostBuffer)>,
+    /// An aggregate's totals, or the bitmap of marked keys.
+    pub table: Option<ScalarBuffer<u32>>,
     pub bytes_copied: usize,
     pub device_time: Duration,
     pub copy_time: Duration,
@@ -107,16 +110,5 @@ impl Outcome {
                 .for_each(|(code, &position)| *code |= u64::from(words[position as usize]) << (32 * word));
         }
         self.legend.spans[span].planes[first]
-    }
-
-    pub fn has_totals(&self) -> bool {
-        self.table.is_some()
-    }
-
-    /// Adds what the device aggregated, if anything.
-    pub fn add_totals(&self, totals: &mut Totals) {
-        if let Some((kernel, table)) = &self.table {
-            kernel.add_table(table, totals);
-        }
     }
 }

@@ -103,6 +103,7 @@ type Building = Shared<BoxFuture<'static, Option<Result<Arc<Kernel>>>>>;
 pub(super) struct Kernels {
     pub self_test: Kernel,
     pub gather: Kernel,
+    pub mark: Kernel,
     /// For predicates of ranges alone.
     pub approximate: Kernel,
     pub approximate_values: Kernel,
@@ -117,7 +118,12 @@ impl Kernels {
         let ranges = build(
             info,
             driver,
-            &[APPROXIMATE, include_str!("../../cl/gather.cl"), include_str!("../../cl/self_test.cl")],
+            &[
+                APPROXIMATE,
+                include_str!("../../cl/gather.cl"),
+                include_str!("../../cl/mark.cl"),
+                include_str!("../../cl/self_test.cl"),
+            ],
         )?;
         let values =
             build(info, driver, &["#define VALUE_TESTS\n", KEYS, include_str!("../../cl/values.cl"), APPROXIMATE])?;
@@ -127,8 +133,9 @@ impl Kernels {
         Ok(Self {
             self_test: ranges.kernel("self_test")?,
             gather: ready(&ranges, "gather", 7)?,
-            approximate: ready(&ranges, "approximate", 10)?,
-            approximate_values: ready(&values, "approximate", 10)?,
+            mark: ready(&ranges, "mark", 4)?,
+            approximate: ready(&ranges, "approximate", 11)?,
+            approximate_values: ready(&values, "approximate", 11)?,
             aggregates: Mutex::default(),
             building: AtomicUsize::new(0),
         })

@@ -1,14 +1,19 @@
 //! Writes a launch's program in the layout that the kernels read. The structs mirror those in `cl/`.
 
 use bytemuck::{Pod, Zeroable};
+use datafusion::arrow::buffer::ScalarBuffer;
+use datafusion::arrow::datatypes::ArrowNativeType;
+use datafusion::common::HashMap;
 
 use super::{DeviceSpan, Replica};
 use crate::column::low_bits;
 use crate::cpu::MANY_TIES;
-use crate::program::{CodeRange, Comparison, KeySet, Members, RankSet, Relaxed, Step, Test, Tie};
+use crate::program::{CodeRange, ColumnFacts, Comparison, KeySet, Members, RankSet, Relaxed, Step, Test, Tie};
 
 /// As in `cl/values.cl`.
 const LOCAL_CLASS_WORDS: usize = 4096;
+/// A table of this size gets a write of its own, straight from where it lies.
+const LARGE_TABLE_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -140,13 +145,25 @@ impl Instruction {
 }
 
 /// The words to upload, and what they ask of the kernel.
-pub(super) struct Upload {
-    pub words: Vec<u32>,
-    /// Tables that several segments share, by their address on the host.
-    shared: datafusion::common::HashMap<usize, u32>,
+#[derive(Default)]
+pub(super) struct Written {
+    /// Each with its offset.
+    pub pieces: Vec<(usize, ScalarBuffer<u32>)>,
+    /// How many of the words all spans share.
     pub shared_words: usize,
-    instructions: Vec<Instruction>,
     pub has_value_tests: bool,
+}
+
+pub(super) struct Upload<'a> {
+    spans: &'a [DeviceSpan<'a>],
+    written: Written,
+    /// The stretches between large tables, each with its offset. The last is still growing.
+    stretches: Vec<(usize, Vec<u32>)>,
+    /// Tables that several segments share, by their address on the host and their size.
+    tables: HashMap<(usize, usize), u32>,
+    /// By the arguments of [`Self::keys`].
+    key_sets: HashMap<(usize, Option<usize>, bool), u32>,
+    instructions: Vec<Instruction>,
 }
 
 /// One span's steps in an [`Upload`].
@@ -158,53 +175,82 @@ pub(super) struct Encoded {
     pub exact: bool,
 }
 
-impl Upload {
-    pub fn new() -> Self {
-        // Offset 0 stands for no table. The first two words name the class table for local memory.
+impl<'a> Upload<'a> {
+    pub fn new(spans: &'a [DeviceSpan]) -> Self {
         Self {
-            words: vec![0; 4],
-            shared: Default::default(),
-            shared_words: 0,
+            spans,
+            written: Written::default(),
+            // Offset 0 stands for no table. The first two words name the class table for local memory.
+            stretches: vec![(0, vec![0; 4])],
+            tables: HashMap::default(),
+            key_sets: HashMap::default(),
             instructions: Vec::new(),
-            has_value_tests: false,
         }
+    }
+
+    pub fn finish(mut self) -> Written {
+        self.written.pieces.extend(self.stretches.into_iter().map(|(at, words)| (at, words.into())));
+        self.written
     }
 
     /// Appends `items`, aligned for any type of the kernels, and returns their offset.
     pub fn push<T: Pod>(&mut self, items: &[T]) -> u32 {
-        let (at, bytes) = (self.words.len(), bytemuck::cast_slice::<T, u8>(items));
-        self.words.resize(at + bytes.len().div_ceil(16) * 4, 0);
-        bytemuck::cast_slice_mut(&mut self.words[at..])[..bytes.len()].copy_from_slice(bytes);
-        at as u32
+        let (bytes, last) = (bytemuck::cast_slice::<T, u8>(items), self.stretches.len() - 1);
+        let (start, words) = &mut self.stretches[last];
+        let at = words.len();
+        words.resize(at + bytes.len().div_ceil(16) * 4, 0);
+        bytemuck::cast_slice_mut(&mut words[at..])[..bytes.len()].copy_from_slice(bytes);
+        (*start + at) as u32
     }
 
-    /// As [`Self::push`], for a table that outlives the upload and is not empty.
-    pub fn push_once<T: Pod>(&mut self, items: &[T]) -> u32 {
-        let (address, before) = (items.as_ptr().addr(), self.words.len());
-        let at = self.shared.get(&address).copied().unwrap_or_else(|| self.push(items));
-        self.shared.insert(address, at);
-        self.shared_words += self.words.len() - before;
-        at
+    /// The offset of `items`, which outlive the upload. `append` runs only if they are new.
+    fn once<T>(&mut self, items: &[T], append: impl FnOnce(&mut Self) -> u32) -> u32 {
+        let identity = (items.as_ptr().addr(), size_of_val(items));
+        self.tables.get(&identity).copied().unwrap_or_else(|| {
+            let at = append(self);
+            self.tables.insert(identity, at);
+            self.written.shared_words += size_of_val(items) / 4;
+            at
+        })
     }
 
-    /// Appends a set of keys. A bitmap that is only tested needs no `positions`.
-    pub fn keys(&mut self, set: &KeySet, positions: bool) -> u32 {
+    fn push_once<T: Pod>(&mut self, items: &[T]) -> u32 {
+        self.once(items, |this| this.push(items))
+    }
+
+    /// As [`Self::push_once`], without copying a large table of words or wider items.
+    pub fn table<T: Pod + ArrowNativeType>(&mut self, items: &ScalarBuffer<T>) -> u32 {
+        if items.inner().len() < LARGE_TABLE_BYTES {
+            return self.push_once(items);
+        }
+        self.once(items, |this| {
+            let (start, words) = &this.stretches[this.stretches.len() - 1];
+            let (at, table) = (start + words.len(), ScalarBuffer::from(items.inner().clone()));
+            this.stretches.push((at + table.len().next_multiple_of(4), Vec::new()));
+            this.written.pieces.push((at, table));
+            at as u32
+        })
+    }
+
+    /// Appends a set of keys, as far as the spans' ranks in `column` reach. A bitmap that is only tested needs no `positions`.
+    pub fn keys(&mut self, set: &KeySet, column: Option<usize>, positions: bool) -> u32 {
+        let identity = (std::ptr::from_ref(set).addr(), column, positions);
+        if let Some(&at) = self.key_sets.get(&identity) {
+            return at;
+        }
+        let reach = column.and_then(|column| ColumnFacts::hull(self.spans.iter().map(|span| &span.facts[column])));
+        let set = set.window(reach.unwrap_or([0, u64::MAX]));
         let (members_at, is_sorted) = match &set.members {
-            Members::Bits(words) => (self.push_once(words), false),
-            Members::Sorted(keys) => (if keys.is_empty() { 0 } else { self.push_once(keys) }, true),
+            Members::Bits(words) => (self.table(words), false),
+            Members::Sorted(keys) => (self.table(keys), true),
         };
-        let starts_at = if positions || is_sorted { self.push_once(&set.starts) } else { 0 };
-        let (KeySet { first, last, shift, .. }, count, is_sorted) = (set, set.count() as u32, is_sorted.into());
-        self.push(&[Keys {
-            first: *first,
-            last: *last,
-            shift: *shift,
-            count,
-            starts_at,
-            members_at,
-            is_sorted,
-            unused: 0,
-        }])
+        let starts_at = if positions || is_sorted { self.table(&set.starts) } else { 0 };
+        let (KeySet { first, last, shift, .. }, count, is_sorted) = (&set, set.count() as u32, is_sorted.into());
+        let keys =
+            Keys { first: *first, last: *last, shift: *shift, count, starts_at, members_at, is_sorted, unused: 0 };
+        let at = self.push(&[keys]);
+        self.key_sets.insert(identity, at);
+        at
     }
 
     /// Relaxes `steps` to the span's replica. `None` stands for steps that no row passes.
@@ -256,7 +302,7 @@ impl Upload {
                 self.look_up(span, column, encoded, |upload, details| upload.describe_set(set, details))
             }
             Test::Keys { column, ref set } => self.look_up(span, column, encoded, |upload, details| {
-                details.keys_at = upload.keys(set, details.coarse.slack > 0);
+                details.keys_at = upload.keys(set, Some(column), details.coarse.slack > 0);
             }),
             Test::Compare(ref comparison) => self.comparison(span, comparison, encoded),
         };
@@ -271,14 +317,13 @@ impl Upload {
         encoded: &mut Encoded,
         describe: impl FnOnce(&mut Self, &mut SetDetails),
     ) -> Option<Instruction> {
-        let ranks = span.facts[column].ranks;
         let [coarse, fine] =
-            [32, 64].map(|limit| Field::leading(&span.replica, column, limit, (ranks.step, ranks.base as u64)));
+            [32, 64].map(|limit| Field::leading(&span.replica, column, limit, span.facts[column].on_codes(1, 0)));
         if fine.count == 0 {
             return None;
         }
         encoded.exact &= fine.slack == 0;
-        self.has_value_tests = true;
+        self.written.has_value_tests = true;
         let mut details = SetDetails { coarse, fine, ..Zeroable::zeroed() };
         describe(self, &mut details);
         Some(Instruction::of(Instruction::SET, self.push(&[details])))
@@ -289,8 +334,9 @@ impl Upload {
         (details.origin, details.shift, details.last_bucket) = (table.origin, table.shift, table.last_bucket);
         details.classes_at = self.push_once(&table.classes);
         (details.ranges_at, details.range_count) = (self.push_once(set.ranges()), set.ranges().len() as u32);
-        if self.words[0] == 0 && table.classes.len() <= LOCAL_CLASS_WORDS {
-            (self.words[0], self.words[1]) = (details.classes_at, table.classes.len() as u32);
+        let head = &mut self.stretches[0].1;
+        if head[0] == 0 && table.classes.len() <= LOCAL_CLASS_WORDS {
+            (head[0], head[1]) = (details.classes_at, table.classes.len() as u32);
         }
     }
 
@@ -302,17 +348,17 @@ impl Upload {
             ..Zeroable::zeroed()
         };
         for (side, operand) in comparison.operands.iter().enumerate() {
-            let field =
-                Field::leading(&span.replica, operand.column, 32, operand.on_codes(&span.facts[operand.column].ranks));
+            let meaning = span.facts[operand.column].on_codes(operand.scale, operand.offset);
+            let field = Field::leading(&span.replica, operand.column, 32, meaning);
             if field.slack > 0 && (field.count == 0 || operand.table.is_some()) {
                 return None;
             }
             encoded.exact &= field.slack == 0;
             details.sides[side] = field;
-            details.keys_at[side] = operand.keys.as_ref().map_or(0, |keys| self.keys(keys, true));
-            details.tables_at[side] = operand.table.as_ref().map_or(0, |table| self.push_once(table));
+            details.keys_at[side] = operand.keys.as_ref().map_or(0, |keys| self.keys(keys, Some(operand.column), true));
+            details.tables_at[side] = operand.table.as_ref().map_or(0, |table| self.table(table));
         }
-        self.has_value_tests = true;
+        self.written.has_value_tests = true;
         Some(Instruction::of(Instruction::COMPARISON, self.push(&[details])))
     }
 }

@@ -17,7 +17,7 @@ use super::explain::Facts;
 use super::filter::Filter;
 use super::operator::{debug_by_name, leaf_methods, properties};
 use super::stream::{Batches, counted};
-use super::translate::{AggregateCall, Expression, Function, Grouped, Scope, Translated};
+use super::translate::{AggregateCall, Function, Grouped, Scope};
 use crate::cpu::Order;
 use crate::program::{Aggregation, Predicate, Totals};
 use crate::table::{Selection, Use, on_pool};
@@ -46,15 +46,8 @@ fn only_counts(program: &Aggregation) -> bool {
 
 impl BwdAggregateExec {
     /// `schema` has the keys and then the aggregates.
-    pub fn new(
-        filter: Arc<Filter>,
-        scope: Scope,
-        expected_rows: usize,
-        keys: &[Expression],
-        calls: &[AggregateCall],
-        schema: SchemaRef,
-    ) -> Translated<Self> {
-        let grouped = Arc::new(Grouped::new(scope, keys, calls, expected_rows)?);
+    pub fn new(filter: Arc<Filter>, grouped: Grouped, calls: &[AggregateCall], schema: SchemaRef) -> Self {
+        let scope = Scope::of(&filter.execution.snapshot);
         let order = |call: &AggregateCall| {
             let function = Function::of(call.stock.fun())
                 .ok()
@@ -65,8 +58,8 @@ impl BwdAggregateExec {
                 nulls_first: false,
             })
         };
-        let extremes = calls.iter().map(order).collect::<Option<_>>().filter(|_| keys.is_empty());
-        Ok(Self { filter, grouped, extremes, properties: properties(schema, 1) })
+        let extremes = calls.iter().map(order).collect::<Option<_>>().filter(|_| grouped.key_count() == 0);
+        Self { filter, grouped: Arc::new(grouped), extremes, properties: properties(schema, 1) }
     }
 
     /// The rows to aggregate. For extremes, thresholds leave only candidates.

@@ -58,7 +58,13 @@ impl Facts {
         if format == DisplayFormatType::TreeRender {
             return self.0.iter().try_for_each(|(name, value)| writeln!(f, "{name}={value}"));
         }
+        write!(f, "{name}: {self}")
+    }
+}
+
+impl Display for Facts {
+    fn fmt(&self, f: &mut Formatter) -> Result {
         let facts: Vec<_> = self.0.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        write!(f, "{name}: {}", facts.join(", "))
+        f.write_str(&facts.join(", "))
     }
 }

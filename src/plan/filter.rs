@@ -12,7 +12,7 @@ use datafusion::physical_expr::create_physical_expr;
 use super::explain::{Facts, sql};
 use super::translate::{Expression, Refusal, Scope, Translated, refuse, translate_filter};
 use crate::program::{MAX_NESTING, Predicate};
-use crate::table::{Execution, Selection, Use};
+use crate::table::{Execution, Selection};
 
 pub(super) fn physical(expr: &Expr, schema: &DFSchema, props: &ExecutionProps) -> Result<Expression> {
     create_physical_expr(expr, schema, props, &PhysicalPlanningContext::default())
@@ -88,7 +88,7 @@ impl Filter {
 
     /// Called when execution starts: enforces `bwd.require_device`, and tells placement of the columns.
     pub fn begin(&self) -> Result<()> {
-        self.predicate.for_each_column(&mut |column| self.execution.table.note_use(column, Use::Filtered));
+        self.execution.note_filter(&self.predicate);
         match (self.execution.devices(usize::MAX), self.leftovers.first()) {
             _ if self.is_empty() => Ok(()),
             (Err(why), _) => self.execution.allow_cpu(&why),

@@ -15,7 +15,7 @@ use super::join::{BwdJoinExec, Top};
 use super::operator::Plan;
 use super::scan::BwdScanExec;
 use super::top_k::{BwdTopKExec, MAX_K};
-use super::translate::{AggregateCall, Refusal, Scope, Translated, refuse};
+use super::translate::{AggregateCall, Grouped, Refusal, Scope, Translated, refuse};
 use crate::cpu::Order;
 
 /// It runs before `EnsureRequirements`, while the two halves of an aggregate still touch.
@@ -75,14 +75,8 @@ pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan
             return BwdJoinExec::plan(plan, input, Top::Aggregate { keys, calls });
         }
         let (filter, scope) = (&scan.filter, Scope::of(&scan.filter.execution.snapshot));
-        Ok(Arc::new(BwdAggregateExec::new(
-            Arc::clone(filter),
-            scope,
-            filter.expected_rows(),
-            &keys,
-            &calls,
-            plan.schema(),
-        )?))
+        let grouped = Grouped::new(scope, &keys, &calls, filter.expected_rows())?;
+        Ok(Arc::new(BwdAggregateExec::new(Arc::clone(filter), grouped, &calls, plan.schema())))
     };
     fused().map_err(|Refusal(why)| scan.stock_aggregate.set(why)).ok()
 }

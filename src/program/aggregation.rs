@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::buffer::ScalarBuffer;
+use rayon::prelude::*;
 
 use super::{KeySet, Predicate};
 use crate::column::{float_from_key, float_key};
@@ -100,7 +101,7 @@ impl Fold {
         self.input_mut().copied()
     }
 
-    pub fn input_mut(&mut self) -> Option<&mut NodeId> {
+    fn input_mut(&mut self) -> Option<&mut NodeId> {
         match self {
             Self::Count => None,
             Self::Sum(node) | Self::Max(node) | Self::FloatSum(node) => Some(node),
@@ -137,6 +138,8 @@ pub(crate) struct Aggregation {
     pub groups: usize,
     /// Reads every residual bit as zero.
     pub approximate: bool,
+    /// Expects few of a word's rows to match, as after joins.
+    pub sparse: bool,
 }
 
 impl Aggregation {
@@ -153,8 +156,13 @@ impl Aggregation {
             slots: vec![Slot { fold: Fold::Count, condition: None }],
             group: Some(2),
             groups: null as usize + 1,
-            approximate: false,
+            ..Self::default()
         }
+    }
+
+    /// The nodes that slots fold, and that of the group.
+    pub fn results_mut(&mut self) -> impl Iterator<Item = &mut NodeId> {
+        self.slots.iter_mut().filter_map(|slot| slot.fold.input_mut()).chain(&mut self.group)
     }
 
     /// The columns whose ranks are read, in node order.
@@ -170,8 +178,19 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
+    /// Cells that are worth a job of their own.
+    pub const JOB_CELLS: usize = 1 << 14;
+
     pub fn new(groups: usize, slots: usize) -> Self {
         Self { cells: vec![0; groups * slots], slots }
+    }
+
+    /// `total` is given a group and a slot. Many are computed on all cores.
+    pub fn from_fn(groups: usize, slots: usize, total: impl Fn(usize, usize) -> u128 + Sync) -> Self {
+        // Dividing 32-bit numbers is several times faster.
+        let cell = |cell: u32| total((cell / slots as u32) as usize, (cell % slots as u32) as usize);
+        let cells = (0..(groups * slots) as u32).into_par_iter().with_min_len(Self::JOB_CELLS).map(cell);
+        Self { cells: cells.collect(), slots }
     }
 
     /// One group with one count.

@@ -1,11 +1,12 @@
 //! The keys of one side of a join, as ranks of the column that they are matched with.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use datafusion::arrow::array::{Array, UInt64Array};
-use datafusion::arrow::buffer::BooleanBuffer;
+use datafusion::arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use crate::column::{SIMD, bits_for};
@@ -14,27 +15,28 @@ use crate::column::{SIMD, bits_for};
 const BITS_PER_KEY: u64 = 256;
 /// It may also be as large as one plane of the rows that it will test, up to this many bits.
 const MAX_SPARSE_BITS: u64 = 1 << 26;
-const WORDS_PER_JOB: usize = 1 << 12;
+/// A bitmap's bucket has 128 ranks, in four words.
+const BUCKET_SHIFT: u32 = 7;
+const BUCKETS_PER_JOB: usize = 1 << 14;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Members {
-    /// One word for each bucket of 32 ranks.
-    Bits(Vec<u32>),
-    Sorted(Vec<u64>),
+    Bits(ScalarBuffer<u32>),
+    Sorted(ScalarBuffer<u64>),
 }
 
 /// Fewer than 2^32 of the ranks `0..=max`. A member's *position* is how many members lie below it.
 ///
 /// Ranks fall into buckets by their leading bits, so a position costs one read of `starts` and
 /// then a bit count or a short search. `cl/keys.cl` reads the same layout.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct KeySet {
     pub first: u64,
     pub last: u64,
     pub max: u64,
     pub shift: u32,
     /// The members before each bucket from that of `first` on, and then all of them.
-    pub starts: Vec<u32>,
+    pub starts: ScalarBuffer<u32>,
     pub members: Members,
 }
 
@@ -45,77 +47,103 @@ impl PartialEq for KeySet {
     }
 }
 
-fn for_each_rank(ranks: &UInt64Array, mut visit: impl FnMut(u64)) {
-    match ranks.nulls() {
-        None => ranks.values().iter().for_each(|&rank| visit(rank)),
-        Some(nulls) => nulls.valid_indices().for_each(|row| visit(ranks.value(row))),
+/// Gathers a [`KeySet`] from several threads, and from devices' bitmaps.
+pub(crate) struct KeyCollector {
+    /// The rank of the bitmap's first bit.
+    pub origin: u64,
+    /// The bitmap's size. `None` where the keys are too sparse for one.
+    pub words: Option<usize>,
+    max: u64,
+    tested_rows: usize,
+    marked: OnceLock<Vec<AtomicU32>>,
+    listed: Mutex<Vec<u64>>,
+}
+
+fn suits_a_bitmap(span: u64, keys: usize, tested_rows: usize) -> bool {
+    span <= (keys as u64 * BITS_PER_KEY).max(MAX_SPARSE_BITS.min(tested_rows as u64))
+}
+
+impl KeyCollector {
+    /// For about `keys` ranks from `first` to `last`, which will test about `tested_rows` rows.
+    pub fn new([first, last]: [u64; 2], max: u64, keys: usize, tested_rows: usize) -> Self {
+        let buckets = ((last >> BUCKET_SHIFT) - (first >> BUCKET_SHIFT)) as usize + 1;
+        let words = suits_a_bitmap(last - first, keys, tested_rows).then_some(4 * buckets);
+        let origin = first >> BUCKET_SHIFT << BUCKET_SHIFT;
+        Self { origin, words, max, tested_rows, marked: OnceLock::new(), listed: Mutex::default() }
+    }
+
+    /// Ranks may repeat.
+    pub fn add(&self, ranks: &[u64]) {
+        let Some(words) = self.words else { return self.listed.lock().extend_from_slice(ranks) };
+        let words = self.marked.get_or_init(|| (0..words).map(|_| AtomicU32::new(0)).collect());
+        // Keys mostly come in order, so that one atomic write serves many.
+        for run in ranks.chunk_by(|a, b| a / 32 == b / 32) {
+            let bits = run.iter().fold(0, |bits, rank| bits | 1 << (rank % 32));
+            let word = &words[((run[0] - self.origin) / 32) as usize];
+            // Threads would fight over the words of keys that repeat.
+            if word.load(Ordering::Relaxed) & bits != bits {
+                word.fetch_or(bits, Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// The ranks that were added, and those in `bitmaps`, which have this collector's origin and size.
+    pub fn finish(self, mut bitmaps: Vec<ScalarBuffer<u32>>) -> KeySet {
+        let marked = self.marked.into_inner().map(|words| words.into_iter().map(AtomicU32::into_inner));
+        bitmaps.extend(marked.map(|words| Vec::from_iter(words).into()));
+        let union = |a: ScalarBuffer<u32>, b: ScalarBuffer<u32>| {
+            let words = a.par_iter().zip(&*b).with_min_len(4 * BUCKETS_PER_JOB).map(|(a, b)| a | b);
+            words.collect::<Vec<_>>().into()
+        };
+        let Some(words) = bitmaps.into_iter().reduce(union) else {
+            let mut keys = self.listed.into_inner();
+            keys.par_sort_unstable();
+            keys.dedup();
+            return KeySet::of_sorted(keys, self.max);
+        };
+        let set = KeySet::of_bits(self.origin, &words, self.max);
+        if suits_a_bitmap(set.last - set.first, set.count(), self.tested_rows) {
+            return set;
+        }
+        let bits = BooleanBuffer::new(words.inner().clone(), 0, 32 * words.len());
+        KeySet::of_sorted(bits.set_indices().map(|bit| self.origin + bit as u64).collect(), self.max)
     }
 }
 
-/// Zeros that several threads fill.
-pub(crate) fn filled(words: usize, fill: impl FnOnce(&[AtomicU32])) -> Vec<u32> {
-    let words: Vec<_> = (0..words).map(|_| AtomicU32::new(0)).collect();
-    fill(&words);
-    words.into_iter().map(AtomicU32::into_inner).collect()
+#[inline(always)]
+fn bucket_bits(words: &[u32], bucket: usize) -> u128 {
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[4 * bucket..][..4]))
 }
 
+/// Sets each of `ends` to the bits of `words` up to its bucket's end.
 #[simd]
-fn count_before<S: Simd>(_: S, words: &[u32]) -> Vec<u32> {
-    let (mut starts, mut count) = (vec![0; words.len() + 1], 0);
-    for (start, word) in starts[1..].iter_mut().zip(words) {
-        count += word.count_ones();
-        *start = count;
+fn count_through<S: Simd>(_: S, words: &[u32], ends: &mut [u32]) {
+    let mut count = 0;
+    for (bucket, end) in ends.iter_mut().enumerate() {
+        count += bucket_bits(words, bucket).count_ones();
+        *end = count;
     }
-    starts
 }
 
 impl KeySet {
-    /// The ranks in `parts` but for NULLs, which may repeat. `rows` is how many rows the set will test.
-    pub fn new(parts: &[UInt64Array], max: u64, rows: usize) -> Self {
-        let hull = |ranks: &UInt64Array| {
-            let (mut first, mut last) = (u64::MAX, 0);
-            for_each_rank(ranks, |rank| (first, last) = (first.min(rank), last.max(rank)));
-            (first, last)
-        };
-        let (first, last) = parts.par_iter().map(hull).reduce(|| (u64::MAX, 0), |a, b| (a.0.min(b.0), a.1.max(b.1)));
-        let count: usize = parts.iter().map(|ranks| ranks.len() - ranks.null_count()).sum();
-        if count == 0 || last - first > (count as u64 * BITS_PER_KEY).max(MAX_SPARSE_BITS.min(rows as u64)) {
-            let mut keys = Vec::with_capacity(count);
-            parts.iter().for_each(|ranks| for_each_rank(ranks, |rank| keys.push(rank)));
-            keys.par_sort_unstable();
-            keys.dedup();
-            return Self::of_sorted(keys, max);
-        }
-        let words = filled((last / 32 - first / 32 + 1) as usize, |words| {
-            parts.par_iter().for_each(|ranks| {
-                // Keys mostly come in order, so that one atomic write serves many.
-                let (mut index, mut bits) = (0, 0);
-                for_each_rank(ranks, |rank| {
-                    let next = (rank / 32 - first / 32) as usize;
-                    if next != index {
-                        words[index].fetch_or(bits, Ordering::Relaxed);
-                        (index, bits) = (next, 0);
-                    }
-                    bits |= 1 << (rank % 32);
-                });
-                words[index].fetch_or(bits, Ordering::Relaxed);
-            });
-        });
-        Self::of_bits(first / 32, words, max)
-    }
-
-    fn of_bits(first_word: u64, mut words: Vec<u32>, max: u64) -> Self {
+    fn of_bits(origin: u64, words: &ScalarBuffer<u32>, max: u64) -> Self {
         let (Some(start), Some(end)) =
             (words.iter().position(|&word| word != 0), words.iter().rposition(|&word| word != 0))
         else {
             return Self::of_sorted(Vec::new(), max);
         };
-        let first = (first_word + start as u64) * 32 + u64::from(words[start].trailing_zeros());
-        let last = (first_word + end as u64) * 32 + u64::from(words[end].ilog2());
-        words.truncate(end + 1);
-        words.drain(..start);
-        let starts = dispatch!(*SIMD, simd => count_before(simd, &words));
-        Self { first, last, max, shift: 5, starts, members: Members::Bits(words) }
+        let first = origin + 32 * start as u64 + u64::from(words[start].trailing_zeros());
+        let last = origin + 32 * end as u64 + u64::from(words[end].ilog2());
+        let words = words.slice(start / 4 * 4, (end / 4 - start / 4 + 1) * 4);
+
+        let mut starts = vec![0; words.len() / 4 + 1];
+        let jobs = starts[1..].par_chunks_mut(BUCKETS_PER_JOB).zip(words.par_chunks(4 * BUCKETS_PER_JOB));
+        jobs.for_each(|(ends, words)| dispatch!(*SIMD, simd => count_through(simd, words, ends)));
+        let totals = starts[1..].chunks(BUCKETS_PER_JOB).map(|ends| ends[ends.len() - 1]);
+        let before: Vec<u32> = totals.scan(0, |sum, total| Some(std::mem::replace(sum, *sum + total))).collect();
+        let jobs = starts[1..].par_chunks_mut(BUCKETS_PER_JOB).zip(before);
+        jobs.for_each(|(ends, before)| ends.iter_mut().for_each(|end| *end += before));
+        Self { first, last, max, shift: BUCKET_SHIFT, starts: starts.into(), members: Members::Bits(words) }
     }
 
     fn of_sorted(keys: Vec<u64>, max: u64) -> Self {
@@ -125,11 +153,25 @@ impl KeySet {
         let mut starts = vec![0; ((last >> shift) - (first >> shift)) as usize + 2];
         keys.iter().for_each(|key| starts[((key >> shift) - (first >> shift)) as usize + 1] += 1);
         (1..starts.len()).for_each(|bucket| starts[bucket] += starts[bucket - 1]);
-        Self { first, last, max, shift, starts, members: Members::Sorted(keys) }
+        Self { first, last, max, shift, starts: starts.into(), members: Members::Sorted(keys.into()) }
     }
 
     pub fn count(&self) -> usize {
         self.starts[self.starts.len() - 1] as usize
+    }
+
+    /// A part of this set that finds the same as it for the ranks in `reach`.
+    pub fn window(&self, reach: [u64; 2]) -> Self {
+        let Members::Bits(words) = &self.members else { return self.clone() };
+        let [low, high] = reach.map(|rank| rank.clamp(self.first, self.last) >> BUCKET_SHIFT);
+        let (skipped, buckets) = ((low - (self.first >> BUCKET_SHIFT)) as usize, (high - low) as usize + 1);
+        Self {
+            first: self.first.max(low << BUCKET_SHIFT),
+            last: self.last.min(high << BUCKET_SHIFT | 127),
+            starts: self.starts.slice(skipped, buckets + 1),
+            members: Members::Bits(words.slice(4 * skipped, 4 * buckets)),
+            ..*self
+        }
     }
 
     /// The position that `rank` has or would have, and whether it is a member.
@@ -142,8 +184,8 @@ impl KeySet {
         let start = self.starts[bucket] as usize;
         match &self.members {
             Members::Bits(words) => {
-                let (word, bit) = (words[bucket], 1u32 << (rank % 32));
-                (start + (word & (bit - 1)).count_ones() as usize, word & bit != 0)
+                let up_to_rank = bucket_bits(words, bucket) << (127 - rank % 128);
+                (start + (up_to_rank << 1).count_ones() as usize, up_to_rank >> 127 == 1)
             }
             Members::Sorted(keys) => match keys[start..self.starts[bucket + 1] as usize].binary_search(&rank) {
                 Ok(index) => (start + index, true),
@@ -152,18 +194,26 @@ impl KeySet {
         }
     }
 
-    /// Calls `visit` with each row of `ranks` that is not NULL, and its position.
-    pub fn for_each_position(&self, ranks: &UInt64Array, visit: impl FnMut(usize, usize)) {
-        dispatch!(*SIMD, simd => self.visit_positions(simd, ranks, visit));
+    /// Replaces each rank by its position if it is a member, and by the number of members if not.
+    pub fn locate(&self, ranks: &mut [u64]) {
+        dispatch!(*SIMD, simd => self.locate_with(simd, ranks));
     }
 
     #[simd]
-    fn visit_positions<S: Simd>(&self, _: S, ranks: &UInt64Array, mut visit: impl FnMut(usize, usize)) {
-        for (row, &rank) in ranks.values().iter().enumerate() {
-            if ranks.is_valid(row) {
-                visit(row, self.find(rank).0);
-            }
+    fn locate_with<S: Simd>(&self, _: S, ranks: &mut [u64]) {
+        let count = self.count() as u64;
+        if self.is_a_range() {
+            return ranks.iter_mut().for_each(|rank| *rank = rank.wrapping_sub(self.first).min(count));
         }
+        for rank in ranks {
+            let (position, found) = self.find(*rank);
+            *rank = if found { position as u64 } else { count };
+        }
+    }
+
+    /// Whether every rank from `first` to `last` is a member.
+    pub fn is_a_range(&self) -> bool {
+        self.last - self.first < self.count() as u64
     }
 
     /// Sets each flag to whether its rank is a member.
@@ -173,7 +223,7 @@ impl KeySet {
         let Members::Bits(words) = &self.members else {
             return rows.for_each(|(flag, &rank)| *flag = self.find(rank).1.into());
         };
-        let (first_word, last_word) = (self.first / 32, words.len() as u64 - 1);
+        let (words, first_word, last_word) = (&words[..], (self.first >> BUCKET_SHIFT) * 4, words.len() as u64 - 1);
         for (flag, &rank) in rows {
             let word = (rank / 32).wrapping_sub(first_word);
             *flag = (words[word.min(last_word) as usize] >> (rank % 32)) as u8 & u8::from(word <= last_word);
@@ -184,25 +234,6 @@ impl KeySet {
     pub fn count_between(&self, first: u64, last: u64) -> usize {
         let (end, found) = self.find(last);
         end + usize::from(found) - self.find(first).0
-    }
-
-    /// The members whose positions are set in `kept`.
-    pub fn subset(&self, kept: &BooleanBuffer) -> Self {
-        match &self.members {
-            Members::Sorted(keys) => Self::of_sorted(kept.set_indices().map(|at| keys[at]).collect(), self.max),
-            Members::Bits(words) => {
-                let thin_out = |(&word, &start): (&u32, &u32)| {
-                    let (mut rest, mut left, mut position) = (word, 0, start as usize);
-                    while rest != 0 {
-                        left |= (rest & rest.wrapping_neg()) * u32::from(kept.value(position));
-                        (rest, position) = (rest & (rest - 1), position + 1);
-                    }
-                    left
-                };
-                let words = words.par_iter().zip(&self.starts).with_min_len(WORDS_PER_JOB).map(thin_out);
-                Self::of_bits(self.first / 32, words.collect(), self.max)
-            }
-        }
     }
 }
 
@@ -220,23 +251,23 @@ mod tests {
             let base = [0, (u64::MAX - span) / 3, u64::MAX - span][rng.random_range(0..3)];
             let count = [0, 1, 2, 40, 900][rng.random_range(0..5)];
             let mut keys: Vec<u64> = (0..count).map(|_| base + rng.random_range(0..=span)).collect();
-            let parts: Vec<UInt64Array> =
-                keys.chunks(77).map(|part| part.iter().copied().map(Some).chain([None]).collect()).collect();
-            let whole = KeySet::new(&parts, u64::MAX, 0);
-            bitmaps += usize::from(matches!(whole.members, Members::Bits(_)));
+            let tested_rows = [0, 1 << 23][rng.random_range(0..2)];
+            let collector = KeyCollector::new([base, base + span], u64::MAX, rng.random_range(0..2000), tested_rows);
+            keys.chunks(77).for_each(|part| collector.add(part));
+            let set = collector.finish(Vec::new());
+            bitmaps += usize::from(matches!(set.members, Members::Bits(_)));
             keys.sort_unstable();
             keys.dedup();
             let near = keys.iter().flat_map(|key| [key.wrapping_sub(1), *key, key.wrapping_add(33)]);
             let probes: Vec<_> = near.chain([0, u64::MAX]).collect();
-            let kept: BooleanBuffer = keys.iter().map(|_| rng.random::<bool>()).collect();
-            let fewer = (whole.subset(&kept), kept.set_indices().map(|position| keys[position]).collect());
-            for (set, keys) in [(whole, keys), fewer] {
-                let mut flags = vec![0; probes.len()];
-                set.flag_members(&probes, &mut flags);
-                for (probe, flag) in probes.iter().zip(flags) {
-                    let expected = (keys.partition_point(|key| key < probe), keys.contains(probe));
-                    assert_eq!((set.find(*probe), flag == 1), (expected, expected.1));
-                }
+            let (mut flags, mut located) = (vec![0; probes.len()], probes.clone());
+            set.flag_members(&probes, &mut flags);
+            set.locate(&mut located);
+            for ((&probe, flag), located) in probes.iter().zip(flags).zip(located) {
+                let (position, found) = (keys.partition_point(|&key| key < probe), keys.contains(&probe));
+                assert_eq!((set.find(probe), flag == 1), ((position, found), found));
+                assert_eq!(set.window([probe, probe.saturating_add(200)]).find(probe), (position, found));
+                assert_eq!(located as usize, if found { position } else { keys.len() });
             }
         }
         assert!((50..250).contains(&bitmaps));

@@ -12,7 +12,7 @@ mod steps;
 
 pub(crate) use aggregation::{Aggregation, Fold, Node, NodeId, Operator, Slot, Totals};
 pub(crate) use approximation::{Approximation, Relaxed, Tie};
-pub(crate) use key_set::{KeySet, Members, filled};
+pub(crate) use key_set::{KeyCollector, KeySet, Members};
 pub(crate) use predicate::{Comparison, MAX_NESTING, Operand, Predicate};
 pub(crate) use rank_set::{Class, RankSet};
 pub(crate) use steps::{CodeRange, ColumnFacts, Nulls, Rounding, Step, Test, bind, compare_plane};

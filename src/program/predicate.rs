@@ -10,7 +10,6 @@ use std::sync::Arc;
 use datafusion::arrow::buffer::ScalarBuffer;
 
 use super::{KeySet, RankSet};
-use crate::column::Encoding;
 
 /// The deepest alternation of AND and OR. It sizes a stack in the kernels.
 pub(crate) const MAX_NESTING: usize = 16;
@@ -25,13 +24,6 @@ pub(crate) struct Operand {
     pub keys: Option<Arc<KeySet>>,
     /// Applied last. Strings need it, as their ranks are not in order.
     pub table: Option<ScalarBuffer<u32>>,
-}
-
-impl Operand {
-    /// The scale and offset for the codes of a segment that has these ranks.
-    pub fn on_codes(&self, ranks: &Encoding) -> (u64, u64) {
-        (ranks.step.wrapping_mul(self.scale), ranks.base as u64 * self.scale + self.offset)
-    }
 }
 
 /// `left < right` or `left = right`. It says nothing of NULLs, which are tested beside it.

@@ -27,6 +27,19 @@ pub(crate) struct ColumnFacts {
     pub nulls: Nulls,
 }
 
+impl ColumnFacts {
+    /// The scale and offset that make `offset + rank * scale` of the segment's codes, modulo 2^64.
+    pub fn on_codes(&self, scale: u64, offset: u64) -> (u64, u64) {
+        (self.ranks.step.wrapping_mul(scale), (self.ranks.base as u64).wrapping_mul(scale).wrapping_add(offset))
+    }
+
+    /// The least and the greatest rank in these segments.
+    pub fn hull<'a>(segments: impl Iterator<Item = &'a Self>) -> Option<[u64; 2]> {
+        let ends = segments.map(|facts| [facts.ranks.base as u64, facts.ranks.max_key() as u64]);
+        ends.reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])])
+    }
+}
+
 /// The codes `first..=last` of a column `width` bits wide.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct CodeRange {

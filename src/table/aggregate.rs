@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::TryStreamExt;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::dispatch::{LAUNCHES_AHEAD, Work};
+use super::dispatch::Work;
 use super::{Execution, Selection, on_pool};
 use crate::cpu::Aggregator;
 use crate::device::{AggregateKernel, Device, DeviceError};
@@ -15,8 +15,6 @@ use crate::program::{Aggregation, Approximation, Step, Totals, bind};
 
 /// All threads' totals together stay below this; with many groups, fewer threads work.
 const MAX_TOTALS_BYTES: usize = 1 << 30;
-/// Cells added up in one job.
-const MERGE_CELLS: usize = 1 << 14;
 
 /// An aggregation bound to a snapshot and its devices.
 pub(super) struct BoundAggregation {
@@ -35,9 +33,10 @@ impl BoundAggregation {
         &self.conditions[segment]
     }
 
-    pub fn kernel(&self, device: &Device) -> Result<&Arc<AggregateKernel>, DeviceError> {
+    /// For the device with this index.
+    pub fn kernel(&self, device: usize) -> Result<&Arc<AggregateKernel>, DeviceError> {
         let (_, kernel) =
-            self.kernels.iter().find(|(index, _)| *index == device.index).ok_or(DeviceError::TooLarge(usize::MAX))?;
+            self.kernels.iter().find(|(index, _)| *index == device).ok_or(DeviceError::TooLarge(usize::MAX))?;
         kernel.as_ref().map_err(DeviceError::clone)
     }
 
@@ -81,8 +80,7 @@ impl Execution {
         let weight = 2 * (program.nodes.len() + program.slots.len());
 
         let work = Work::Aggregate(Arc::clone(&bound));
-        let launches = self.launches(selection, whole, &work).into_iter().map(|launch| self.run(launch, &work));
-        let mut launches = stream::iter(launches.collect::<Vec<_>>()).buffer_unordered(LAUNCHES_AHEAD);
+        let (mut launches, mut from_devices) = (self.run_unordered(selection, whole, &work), None);
         while let Some((outcomes, tasks)) = launches.try_next().await? {
             if !tasks.is_empty() {
                 let bound = Arc::clone(&bound);
@@ -105,30 +103,35 @@ impl Execution {
                 });
                 aggregate.await?;
             }
-            for outcome in outcomes.into_iter().filter(|outcome| outcome.has_totals()) {
-                let bound = Arc::clone(&bound);
-                by_size(cells, move || bound.with_aggregator(|aggregator| outcome.add_totals(aggregator.totals())))
-                    .await?;
+            for outcome in outcomes {
+                if let (Some(table), Ok(kernel)) = (outcome.table.clone(), bound.kernel(outcome.device).cloned()) {
+                    let (earlier, program) = (from_devices.take(), Arc::clone(program));
+                    let add =
+                        move || merge(Vec::from_iter(earlier.into_iter().chain([kernel.totals(&table)])), &program);
+                    from_devices = Some(by_size(cells, add).await?);
+                }
             }
         }
-        let bound = Arc::clone(&bound);
-        by_size(cells, move || merge(std::mem::take(&mut *bound.idle.lock()), &bound.program)).await
+        let (aggregators, program) = (std::mem::take(&mut *bound.idle.lock()), Arc::clone(program));
+        by_size(cells, move || {
+            merge(aggregators.into_iter().map(Aggregator::finish).chain(from_devices).collect(), &program)
+        })
+        .await
     }
 }
 
 /// Does work on few cells in place, and on many in the pool.
 async fn by_size<T: Send + 'static>(cells: usize, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    if cells <= MERGE_CELLS { Ok(work()) } else { on_pool(|| Ok(work())).await }
+    if cells <= Totals::JOB_CELLS { Ok(work()) } else { on_pool(|| Ok(work())).await }
 }
 
-fn merge(aggregators: Vec<Aggregator>, program: &Aggregation) -> Totals {
-    let mut others: Vec<_> = aggregators.into_iter().map(Aggregator::finish).collect();
+fn merge(mut others: Vec<Totals>, program: &Aggregation) -> Totals {
     let mut totals = others.pop().unwrap_or_else(|| Totals::new(program.groups, program.slots.len()));
-    let size = MERGE_CELLS.next_multiple_of(program.slots.len());
+    let size = Totals::JOB_CELLS.next_multiple_of(program.slots.len());
     let merge = |(index, cells): (usize, &mut [u128])| {
         others.iter().for_each(|other| Totals::merge(cells, &other.cells[index * size..], &program.slots))
     };
-    if totals.cells.len() <= size {
+    if totals.cells.len() <= size || others.is_empty() {
         merge((0, &mut totals.cells));
     } else {
         totals.cells.par_chunks_mut(size).enumerate().for_each(merge);

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use datafusion::common::Result;
+use futures::stream::{self, BoxStream, StreamExt};
 
 use super::aggregate::BoundAggregation;
 use super::placement::start_pass;
 use super::{Execution, Part, Selection, Task};
 use crate::cpu::TILE_ROWS;
-use crate::device::{Device, DeviceError, DeviceSpan, Goal, Kind, LAUNCH_ROWS, Outcome};
+use crate::device::{Device, DeviceError, DeviceSpan, Goal, Kind, LAUNCH_ROWS, Marking, Outcome};
 use crate::program::{Step, Test};
 
 /// Launches of one query in flight, so that the host refines one while a device runs the next.
@@ -35,7 +36,22 @@ pub(super) enum Work {
         few: bool,
     },
     Aggregate(Arc<BoundAggregation>),
+    Mark(Marking),
 }
+
+impl Work {
+    /// What the CPU is said to do in place of a device, where the device would read the matching rows' values.
+    fn consumption(&self) -> Option<&'static str> {
+        match self {
+            Self::Count | Self::Report { .. } => None,
+            Self::Aggregate(_) => Some("aggregates"),
+            Self::Mark(_) => Some("collects the keys"),
+        }
+    }
+}
+
+/// What a device made of a launch, and the tasks that are left for the host, in order.
+pub(super) type Ran = (Vec<Arc<Outcome>>, Vec<Task>);
 
 /// Parts for one executor. Until dropped, they count as that device's load.
 pub(super) struct Launch {
@@ -128,7 +144,7 @@ impl Execution {
                 let segment = &self.snapshot.segments[part.segment];
                 let able = |executor: &Executor| executor.device.is_none_or(|device| segment.replica(device).is_some());
                 // Rows that bounds accept need no device just to be handed out.
-                if executors.is_empty() || (part.steps.is_empty() && !matches!(work, Work::Aggregate(_))) {
+                if executors.is_empty() || (part.steps.is_empty() && work.consumption().is_none()) {
                     assigned.push((None, part));
                     continue;
                 }
@@ -156,6 +172,7 @@ impl Execution {
             Work::Count => (LAUNCH_ROWS, 0),
             Work::Report { few, .. } => (if *few { LAUNCH_ROWS } else { REPORT_ROWS }, 0),
             Work::Aggregate(_) => (LAUNCH_ROWS, 30),
+            Work::Mark(_) => (LAUNCH_ROWS, 10),
         };
         let cost = 1 + extra_cost + longest.steps.iter().map(cost).sum::<usize>();
         let limit = limit.min((device.info.speed * 1e9 * KERNEL_SECONDS) as usize / cost).max(TILE_ROWS);
@@ -177,8 +194,18 @@ impl Execution {
         rows.div_ceil(limit).max(overlapped.min(rows / (1 << 24)))
     }
 
-    /// Runs a launch. Returns what devices made of it, and the tasks that are left for the host, in order.
-    pub(super) async fn run(&self, launch: Launch, work: &Work) -> Result<(Vec<Arc<Outcome>>, Vec<Task>)> {
+    /// Runs `work` on a selection, and yields each launch's results as it ends.
+    pub(super) fn run_unordered<'a>(
+        &'a self,
+        selection: &Selection,
+        whole: usize,
+        work: &'a Work,
+    ) -> BoxStream<'a, Result<Ran>> {
+        let launches = self.launches(selection, whole, work).into_iter().map(|launch| self.run(launch, work));
+        stream::iter(launches.collect::<Vec<_>>()).buffer_unordered(LAUNCHES_AHEAD).boxed()
+    }
+
+    pub(super) async fn run(&self, launch: Launch, work: &Work) -> Result<Ran> {
         let (mut outcomes, mut tasks) = (Vec::new(), Vec::new());
         let Some(device) = launch.device else {
             return Ok((outcomes, launch.selection.0.iter().flat_map(Task::scanning).collect()));
@@ -206,9 +233,9 @@ impl Execution {
                     continue;
                 }
             }
-            if let (Work::Aggregate(_), DeviceError::Declined(_) | DeviceError::TooLarge(_)) = (&work, &error) {
-                // The device can still choose the rows for the CPU to aggregate.
-                self.metrics.detours.lock().insert(format!("the CPU aggregates, as {error}"));
+            if let (Some(doing), DeviceError::Declined(_) | DeviceError::TooLarge(_)) = (work.consumption(), &error) {
+                // The device can still choose the rows for the CPU.
+                self.metrics.detours.lock().insert(format!("the CPU {doing}, as {error}"));
                 let (accepted, open): (Vec<_>, Vec<_>) =
                     selection.0.into_iter().partition(|part| part.steps.is_empty());
                 tasks.extend(accepted.iter().flat_map(Task::scanning));
@@ -237,9 +264,10 @@ impl Execution {
     ) -> Result<Outcome, DeviceError> {
         let (goal, aggregation) = match work {
             Work::Count => (Goal::Count, None),
+            Work::Mark(marking) => (Goal::Mark(*marking), None),
             Work::Report { columns, .. } => (Goal::Report(columns), None),
             Work::Aggregate(bound) => (
-                Goal::Aggregate { kernel: bound.kernel(device)?, wait_for_build: self.options.require_device },
+                Goal::Aggregate { kernel: bound.kernel(device.index)?, wait_for_build: self.options.require_device },
                 Some(bound),
             ),
         };

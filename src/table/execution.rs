@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 
 use super::dispatch::{LAUNCHES_AHEAD, Work};
 use super::pool::share;
-use super::{Selection, Snapshot, Table, Task};
+use super::{Selection, Snapshot, Table, Task, Use};
 use crate::device::{self, Device};
+use crate::program::Predicate;
 
 /// Work up to this many rows to scan is done in place: waking a thread would take longer.
 const INLINE_ROWS: usize = 1 << 19;
@@ -87,6 +88,13 @@ impl Execution {
         Arc::new(Self { table: Arc::clone(table), snapshot, options, metrics: Metrics::new(), devices })
     }
 
+    /// For rows that are read once, and so not worth an upload.
+    pub fn on_host(snapshot: Snapshot, threads: usize) -> Arc<Self> {
+        let options = Options { devices: "none".into(), min_device_rows: 0, require_device: false, threads };
+        let (table, devices) = (Table::new(snapshot), Err("its rows are made by this query".into()));
+        Arc::new(Self { snapshot: table.snapshot(), table, options, metrics: Metrics::new(), devices })
+    }
+
     /// The devices for work on this many rows, or why it stays on the CPU.
     pub fn devices(&self, rows: usize) -> Result<&[&'static Device], String> {
         match &self.devices {
@@ -95,6 +103,11 @@ impl Execution {
             }
             devices => devices.as_deref().map_err(String::clone),
         }
+    }
+
+    /// Tells placement of the columns that a query tests.
+    pub fn note_filter(&self, predicate: &Predicate) {
+        predicate.for_each_column(&mut |column| self.table.note_use(column, Use::Filtered));
     }
 
     /// Fails where `bwd.require_device` is set.
@@ -116,7 +129,12 @@ impl Execution {
         let cost: usize = tasks.iter().map(|task| task.cost * weight).sum();
         let workers =
             if cost <= INLINE_ROWS { 0 } else { (cost / INLINE_ROWS).min(self.options.threads).min(limit).max(1) };
-        let this = Arc::clone(self);
+        let (this, parts) = (Arc::clone(self), (2 * workers).div_ceil(tasks.len().max(1)));
+        let tasks = if workers > 1 && parts > 1 {
+            tasks.into_iter().flat_map(|task| task.split(parts)).collect()
+        } else {
+            tasks
+        };
         share(tasks, workers, move |tasks| work(&this, tasks)).await
     }
 

@@ -5,6 +5,7 @@ mod allotment;
 mod batches;
 mod dispatch;
 mod execution;
+mod keys;
 mod loader;
 mod placement;
 mod pool;
@@ -19,6 +20,7 @@ use parking_lot::RwLock;
 
 pub(crate) use batches::BatchReader;
 pub(crate) use execution::{Execution, Metrics, Options};
+pub(crate) use keys::{KeyColumn, MAX_KEYS, RankMap};
 pub(crate) use loader::{Loader, merge_small, reformat};
 pub(crate) use placement::{Use, settle_all};
 pub(crate) use pool::on_pool;

@@ -86,6 +86,23 @@ impl Task {
         }
     }
 
+    /// Cuts the task into at most `count`, on tiles.
+    pub(super) fn split(self, count: usize) -> Vec<Self> {
+        let (Self { part, approximated, .. }, cost) = (&self, self.cost / count);
+        let cut = |range: &Range<usize>, unit: usize| {
+            let (end, size) = (range.end, range.len().div_ceil(count).next_multiple_of(unit));
+            range.clone().step_by(size).map(move |start| start..end.min(start + size))
+        };
+        match approximated {
+            None => cut(&part.rows, TILE_ROWS)
+                .map(|rows| Self { part: Part { rows, ..part.clone() }, approximated: None, cost })
+                .collect(),
+            Some((outcome, span, tiles)) => cut(tiles, 1)
+                .map(|tiles| Self { part: part.clone(), approximated: Some((Arc::clone(outcome), *span, tiles)), cost })
+                .collect(),
+        }
+    }
+
     /// The matching rows that no device has accounted for, in order.
     pub fn pieces(&self, snapshot: &Snapshot, metrics: &Metrics) -> Vec<Piece> {
         let (mut pieces, mut masked) = (Vec::new(), Vec::new());

@@ -1,7 +1,10 @@
 //! Decides which side of a hash join is scanned, and which is looked up.
 
+use std::cell::LazyCell;
+use std::ops::Range;
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::Field;
 use datafusion::common::{JoinSide, JoinType, NullEquality, Statistics};
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::DataSourceExec;
@@ -11,13 +14,18 @@ use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::joins::HashJoinExec;
 
+use super::star::Star;
 use crate::column::Layout;
+use crate::plan::explain::sql;
+use crate::plan::filter::Filter;
 use crate::plan::input::Input;
 use crate::plan::operator::{Plan, statistics};
-use crate::plan::translate::{Expression, substitute};
+use crate::plan::translate::{Expression, Scope, substitute};
 
 /// A dimension is read whole, so it may have only this many rows for each that the scan yields.
 const ROWS_PER_SCANNED_ROW: usize = 4;
+/// The same for a decomposed one, which is indexed on its codes.
+const CODED_ROWS_PER_SCANNED_ROW: usize = 64;
 /// Up to this many rows, it costs little whatever the scan yields.
 pub(super) const SMALL_ROWS: usize = 1 << 16;
 const MIN_ROW_BYTES: usize = 8;
@@ -31,18 +39,29 @@ pub(super) enum Kind {
     NotIn,
 }
 
-/// The side of a join that is looked up.
+#[derive(Clone)]
+pub(super) enum Source {
+    /// Rows of a decomposed table. The dimension's columns are that table's.
+    Table(Arc<Filter>),
+    /// Rows that the query makes, and then decomposes. The dimension's columns are the plan's, and then `key`.
+    Plan { plan: Plan, statistics: Arc<Statistics>, key: Expression },
+}
+
+/// The side of a join that is looked up. It hangs from the table or dimension that `key` belongs to.
 #[derive(Clone)]
 pub(in crate::plan) struct Dimension {
-    pub(super) plan: Plan,
-    pub(super) statistics: Arc<Statistics>,
+    pub(super) source: Source,
     pub(super) kind: Kind,
-    /// Over the columns that come before this dimension's.
+    /// Where its columns lie among all. The expressions here are over all.
+    pub(super) columns: Range<usize>,
+    /// Over a column that comes before this dimension's.
     pub(super) key: Expression,
-    /// Over the columns of `plan`.
     pub(super) own_key: Expression,
-    /// Where its columns start among all. Only an inner join has any.
-    pub(super) first_column: usize,
+    /// What its rows must meet, once they are joined with the dimensions that hang from it.
+    pub(super) filters: Vec<Expression>,
+    pub(super) guessed_rows: usize,
+    /// Small dimensions are simply tried.
+    pub(super) seems_to_repeat_keys: bool,
 }
 
 /// A generous guess at the rows that a plan's leaves yield, where files have no statistics.
@@ -58,38 +77,37 @@ fn rows_read(plan: &Plan) -> Option<usize> {
     })
 }
 
+fn is_column(expr: &Expression) -> Option<usize> {
+    expr.downcast_ref::<Column>().map(Column::index)
+}
+
+/// `expr` once `by` more columns come before its own.
+fn shifted(expr: &Expression, by: usize, fields: &[Arc<Field>]) -> Option<Expression> {
+    substitute(expr, |column| Arc::new(Column::new(fields[column + by].name(), column + by))).ok()
+}
+
 impl<'a> Input<'a> {
     /// The columns are the join's before its projection.
     pub(in crate::plan) fn of_join(join: &'a HashJoinExec) -> Option<Self> {
         use JoinType::*;
         let anti = if join.null_aware { Kind::NotIn } else { Kind::Anti };
-        let (kind, sides): (_, &[JoinSide]) = match join.join_type {
+        let (kind, side) = match join.join_type {
             _ if join.null_equality != NullEquality::NullEqualsNothing => return None,
-            Inner => (Kind::Inner, &[JoinSide::Left, JoinSide::Right]),
+            Inner => (Kind::Inner, None),
             _ if join.filter.is_some() || join.on.len() > 1 => return None,
-            LeftSemi => (Kind::Semi, &[JoinSide::Left]),
-            RightSemi => (Kind::Semi, &[JoinSide::Right]),
-            LeftAnti => (anti, &[JoinSide::Left]),
-            RightAnti => (anti, &[JoinSide::Right]),
+            LeftSemi => (Kind::Semi, Some(JoinSide::Left)),
+            RightSemi => (Kind::Semi, Some(JoinSide::Right)),
+            LeftAnti => (anti, Some(JoinSide::Left)),
+            RightAnti => (anti, Some(JoinSide::Right)),
             _ => return None,
         };
-        let plan_of = |side| if side == JoinSide::Left { &join.left } else { &join.right };
-        let inputs = sides.iter().filter_map(|&side| Some((Self::find(plan_of(side), true)?, side)));
-        let (mut input, side) = inputs.max_by_key(|(input, _)| input.scan.filter.execution.snapshot.rows)?;
-        let plan = plan_of(side.negate());
+        let [left, right] = [&join.left, &join.right].map(|plan| Self::find(plan, true));
+        let rows = |input: &Option<Self>| input.as_ref().map(|input| input.scan.filter.execution.snapshot.rows);
+        let side = side.unwrap_or(if rows(&left) > rows(&right) { JoinSide::Left } else { JoinSide::Right });
+        let (mut input, other, plan) =
+            if side == JoinSide::Left { (left?, right, &join.right) } else { (right?, left, &join.left) };
 
-        let (statistics, scanned) = (statistics(plan)?, input.scan.filter.estimate());
-        let is_small = match statistics.num_rows.get_value().copied().or_else(|| rows_read(plan)) {
-            Some(rows) => rows <= SMALL_ROWS.max(scanned.saturating_mul(ROWS_PER_SCANNED_ROW)),
-            // Stock would hold this side in memory too.
-            None => side == JoinSide::Right,
-        };
-        if !is_small || plan.boundedness().is_unbounded() {
-            return None;
-        }
-
-        let (schema, first_column) = (plan.schema(), input.fields.len());
-        let mut pairs = Vec::new();
+        let (schema, mut pairs) = (plan.schema(), Vec::new());
         for (left, right) in &join.on {
             let (key, own_key) = if side == JoinSide::Left { (left, right) } else { (right, left) };
             let layout = Layout::of(&own_key.data_type(&schema).ok()?)?;
@@ -100,39 +118,132 @@ impl<'a> Input<'a> {
             pairs.push((input.resolve(key).ok()?, Arc::clone(own_key), layout.is_integer()));
         }
         // The key that is likeliest to be unique does the lookup, and the others are compared afterwards.
+        let statistics = LazyCell::new(|| statistics(plan));
         let distinct = |own_key: &Expression| {
-            let columns = collect_columns(own_key).into_iter();
-            columns.filter_map(|column| statistics.column_statistics[column.index()].distinct_count.get_value()).max()
+            let (columns, statistics) = (collect_columns(own_key).into_iter(), (*statistics).as_ref()?);
+            columns
+                .filter_map(|column| statistics.column_statistics[column.index()].distinct_count.get_value().copied())
+                .max()
         };
-        let best = (0..pairs.len()).rev().max_by_key(|&index| (pairs[index].2, distinct(&pairs[index].1)))?;
+        let best = match pairs.len() {
+            1 => 0,
+            count => (0..count).rev().max_by_key(|&index| (pairs[index].2, distinct(&pairs[index].1)))?,
+        };
         let (key, own_key, _) = pairs.remove(best);
-        let dimension = Dimension { plan: Arc::clone(plan), statistics, kind, key, own_key, first_column };
-
-        if kind == Kind::Inner {
-            let own_column = |column: usize| match dimension.own_key.downcast_ref::<Column>() {
-                // The scanned table has the same value, and needs no lookup for it.
-                Some(own_key) if own_key.index() == column => Arc::clone(&dimension.key),
-                _ => Arc::new(Column::new(schema.field(column).name(), first_column + column)),
-            };
-            for (key, own_key, _) in pairs {
-                input.filters.push(Arc::new(BinaryExpr::new(
-                    key,
-                    Operator::Eq,
-                    substitute(&own_key, own_column).ok()?,
-                )));
+        let mut columns = match other.filter(|other| other.can_be_indexed_by(&own_key)) {
+            Some(other) => input.add_table(other, kind, Arc::clone(&key), &own_key)?,
+            None => {
+                // Stock would hold its left side in memory too.
+                let is_held = side == JoinSide::Right;
+                input.add_plan(plan, statistics.clone()?, is_held, kind, Arc::clone(&key), &own_key)?
             }
-            if let Some(filter) = &join.filter {
-                let column = |column: usize| match &filter.column_indices()[column] {
-                    found if found.side == side => Arc::clone(&input.columns[found.index]),
-                    found => own_column(found.index),
-                };
-                input.filters.push(substitute(filter.expression(), column).ok()?);
-            }
-            let at = if side == JoinSide::Left { input.columns.len() } else { 0 };
-            input.columns.splice(at..at, (0..schema.fields().len()).map(own_column));
-            input.fields.extend(schema.fields().iter().cloned());
+        };
+        if kind != Kind::Inner {
+            return Some(input);
         }
-        input.dimensions.push(dimension);
+
+        // The scanned side has the same value, and needs no lookup for it.
+        is_column(&own_key).inspect(|&column| columns[column] = key);
+        let own_column = |column: usize| Arc::clone(&columns[column]);
+        for (key, own_key, _) in pairs {
+            input.filters.push(Arc::new(BinaryExpr::new(key, Operator::Eq, substitute(&own_key, own_column).ok()?)));
+        }
+        if let Some(filter) = &join.filter {
+            let column = |column: usize| match &filter.column_indices()[column] {
+                found if found.side == side => Arc::clone(&input.columns[found.index]),
+                found => own_column(found.index),
+            };
+            input.filters.push(substitute(filter.expression(), column).ok()?);
+        }
+        let at = if side == JoinSide::Left { input.columns.len() } else { 0 };
+        input.columns.splice(at..at, columns);
         Some(input)
+    }
+
+    /// Whether all of this runs on codes, and `key` is one of the table's own columns.
+    fn can_be_indexed_by(&self, key: &Expression) -> bool {
+        let snapshot = &self.scan.filter.execution.snapshot;
+        let has_codes = |column: usize| snapshot.columns.get(column).is_none_or(|own| own.domain.is_ok());
+        let is_own_key = |key: Expression| {
+            collect_columns(&key).iter().all(|column| column.index() < snapshot.columns.len())
+                && Scope::of(snapshot).key_column(&key).is_ok()
+        };
+        self.scan.filter.leftovers.is_empty()
+            && self.columns.iter().all(|column| is_column(column).is_some_and(has_codes))
+            && self.resolve(key).is_ok_and(is_own_key)
+            && (self.dimensions.is_empty() || Star::can_join(self))
+    }
+
+    fn has_room_for(&self, rows: usize, per_scanned_row: usize) -> bool {
+        rows <= SMALL_ROWS.max(self.scan.filter.estimate().saturating_mul(per_scanned_row))
+    }
+
+    /// Adds `other` as a dimension, with its own hanging from it, and returns its columns.
+    fn add_table(&mut self, other: Self, kind: Kind, key: Expression, own_key: &Expression) -> Option<Vec<Expression>> {
+        let (filter, own_key, first) = (&other.scan.filter, other.resolve(own_key).ok()?, self.fields.len());
+        let (snapshot, rows) = (&filter.execution.snapshot, filter.estimate());
+        if !self.has_room_for(rows, CODED_ROWS_PER_SCANNED_ROW) {
+            return None;
+        }
+        let (_, domain) = Scope::of(snapshot).key_column(&own_key).ok()?;
+        self.fields.extend(other.fields);
+        let shift = |expr: &Expression| shifted(expr, first, &self.fields);
+        let shift_all = |exprs: &[Expression]| exprs.iter().map(shift).collect::<Option<Vec<_>>>();
+        self.dimensions.push(Dimension {
+            source: Source::Table(Arc::clone(filter)),
+            kind,
+            columns: first..first + snapshot.columns.len(),
+            key,
+            own_key: shift(&own_key)?,
+            filters: shift_all(&other.filters)?,
+            guessed_rows: rows,
+            seems_to_repeat_keys: rows > SMALL_ROWS && rows as u64 / 2 > domain.max_code,
+        });
+        for dimension in other.dimensions {
+            self.dimensions.push(Dimension {
+                columns: first + dimension.columns.start..first + dimension.columns.end,
+                key: shift(&dimension.key)?,
+                own_key: shift(&dimension.own_key)?,
+                filters: shift_all(&dimension.filters)?,
+                ..dimension
+            });
+        }
+        shift_all(&other.columns)
+    }
+
+    /// Adds the rows of `plan` as a dimension, and returns its columns.
+    fn add_plan(
+        &mut self,
+        plan: &Plan,
+        statistics: Arc<Statistics>,
+        is_held: bool,
+        kind: Kind,
+        key: Expression,
+        own_key: &Expression,
+    ) -> Option<Vec<Expression>> {
+        let rows = statistics.num_rows.get_value().copied();
+        let is_small =
+            rows.or_else(|| rows_read(plan)).map_or(is_held, |rows| self.has_room_for(rows, ROWS_PER_SCANNED_ROW));
+        if !is_small || plan.boundedness().is_unbounded() {
+            return None;
+        }
+        let (schema, first, rows) = (plan.schema(), self.fields.len(), rows.unwrap_or(0));
+        let distinct =
+            is_column(own_key).and_then(|key| statistics.column_statistics[key].distinct_count.get_value().copied());
+        self.fields.extend(schema.fields().iter().cloned());
+        self.fields.push(Arc::new(Field::new(sql(own_key), own_key.data_type(&schema).ok()?, true)));
+        let column = |column: usize| Arc::new(Column::new(self.fields[column].name(), column)) as Expression;
+        let mut columns: Vec<_> = (first..self.fields.len()).map(column).collect();
+        self.dimensions.push(Dimension {
+            source: Source::Plan { plan: Arc::clone(plan), statistics, key: Arc::clone(own_key) },
+            kind,
+            columns: first..self.fields.len(),
+            key,
+            own_key: columns.pop()?,
+            filters: Vec::new(),
+            guessed_rows: rows,
+            seems_to_repeat_keys: distinct.is_some_and(|distinct| rows > SMALL_ROWS.max(2 * distinct)),
+        });
+        Some(columns)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Formatter;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::config::ConfigOptions;
@@ -17,7 +18,7 @@ use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::projection_pushdown::ProjectionPushdown;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
-use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::physical_plan::metrics::{MetricBuilder, MetricType, MetricsSet};
 use datafusion::physical_plan::spill::get_record_batch_memory_size;
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -25,6 +26,8 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use futures::future::try_join_all;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
+use super::Dimension;
+use super::index::Failure;
 use super::star::{Star, Top};
 use crate::plan::dynamic::ConfirmDynamicFilters;
 use crate::plan::explain::Facts;
@@ -32,13 +35,13 @@ use crate::plan::input::Input;
 use crate::plan::operator::{Plan, SharedWork, debug_by_name, properties, statistics};
 use crate::plan::scan::BwdScanExec;
 use crate::plan::stream::partition_of;
-use crate::plan::translate::{Expression, Refusal, Translated};
-use crate::table::on_pool;
+use crate::plan::translate::{Expression, Translated};
 
-/// The plan that runs, and the memory of the dimensions' rows.
+/// The plan that runs, and the memory of the dimensions' rows or of their indexes.
 type Preparing = SharedWork<(Plan, Arc<MemoryReservation>)>;
 
-/// Reads its children, the dimensions, and then scans or aggregates a table through them in one pass.
+/// Indexes a table's dimensions, and then scans or aggregates it through them in one pass.
+/// Its children make the rows of the dimensions that are no decomposed tables.
 /// Where their rows rule that out, as repeated keys do, stock's operators join them after all.
 ///
 /// ```text
@@ -47,7 +50,8 @@ type Preparing = SharedWork<(Plan, Arc<MemoryReservation>)>;
 /// ```
 pub(in crate::plan) struct BwdJoinExec {
     star: Arc<Star>,
-    /// The operators that this stands for. Their dimensions never run; the children do.
+    top: Top,
+    /// The operators that this stands for. The plans of their dimensions never run; the children do.
     stock: Plan,
     children: Vec<Plan>,
     preparing: OnceLock<Preparing>,
@@ -64,11 +68,12 @@ impl BwdJoinExec {
             Top::Aggregate { .. } => 1,
             Top::Rows(scan) => scan.properties().partitioning.partition_count(),
         };
-        let star = Star::new(input, top);
-        star.fuse(None, stock.schema())?;
+        let star = Star::new(&input, top.expressions().into_iter());
+        star.check(Some(&top))?;
         Ok(Arc::new(Self {
-            children: star.dimensions.iter().map(|dimension| Arc::clone(&dimension.plan)).collect(),
+            children: star.dimensions.iter().filter_map(Dimension::plan).cloned().collect(),
             star: Arc::new(star),
+            top,
             stock: Arc::clone(stock),
             preparing: OnceLock::new(),
             why_stock: Arc::default(),
@@ -76,30 +81,35 @@ impl BwdJoinExec {
         }))
     }
 
-    fn renewed(&self, star: Arc<Star>, children: Vec<Plan>) -> Plan {
-        let (stock, properties) = (Arc::clone(&self.stock), Arc::clone(&self.properties));
-        Arc::new(Self { star, stock, children, preparing: OnceLock::new(), why_stock: Arc::default(), properties })
+    fn renewed(&self, top: Top, children: Vec<Plan>) -> Plan {
+        let (star, stock, properties) = (Arc::clone(&self.star), Arc::clone(&self.stock), Arc::clone(&self.properties));
+        Arc::new(Self { star, top, stock, children, preparing: OnceLock::new(), why_stock: Arc::default(), properties })
     }
 
     /// The scan whose rows this yields, unless it aggregates.
     pub fn scan(&self) -> Option<&BwdScanExec> {
-        if let Top::Rows(scan) = &self.star.top { Some(scan) } else { None }
+        if let Top::Rows(scan) = &self.top { Some(scan) } else { None }
     }
 
     fn prepare(&self, context: Arc<TaskContext>) -> Preparing {
-        let (star, stock) = (Arc::clone(&self.star), Arc::clone(&self.stock));
+        let (star, top, stock) = (Arc::clone(&self.star), self.top.clone(), Arc::clone(&self.stock));
         let (children, why_stock) = (self.children.clone(), Arc::clone(&self.why_stock));
         let prepare = async move {
-            let memory = Arc::new(MemoryConsumer::new("BwdJoinExec").register(context.memory_pool()));
+            let memory = MemoryConsumer::new("BwdJoinExec").register(context.memory_pool());
             let rows = try_join_all(children.into_iter().map(|child| collect(child, &context, &memory))).await?;
-            let plan = on_pool(move || match star.fuse(Some(&rows), stock.schema()) {
-                Ok(plan) => Ok(plan),
-                Err(Refusal(why)) => {
+            let metrics = MetricBuilder::new(&star.filter.execution.metrics.set).with_type(MetricType::Summary);
+            let (time, started) = (metrics.subset_time("index_time", 0), Instant::now());
+            let index_memory = memory.new_empty();
+            let fused = star.fuse(&top, &rows, stock.schema(), &index_memory).await;
+            time.add_elapsed(started);
+            match fused {
+                Ok(plan) => Ok((plan, Arc::new(index_memory))),
+                Err(Failure::Failed(error)) => Err(error),
+                Err(Failure::Refused(why)) => {
                     why_stock.get_or_init(|| why);
-                    stock_plan(stock, &star, rows, context.session_config().options())
+                    Ok((stock_plan(stock, &star, rows, context.session_config().options())?, Arc::new(memory)))
                 }
-            });
-            Ok((plan.await?, memory))
+            }
         };
         prepare.map_err(Arc::new).boxed().shared()
     }
@@ -115,7 +125,8 @@ async fn collect(plan: Plan, context: &Arc<TaskContext>, memory: &MemoryReservat
 /// Makes `stock` ready to run on the rows that have been read of its dimensions.
 fn stock_plan(stock: Plan, star: &Star, mut rows: Vec<Vec<RecordBatch>>, config: &ConfigOptions) -> Result<Plan> {
     let in_memory = |node: Plan| {
-        let Some(index) = star.dimensions.iter().position(|dimension| Arc::ptr_eq(&dimension.plan, &node)) else {
+        let Some(index) = star.dimensions.iter().filter_map(Dimension::plan).position(|plan| Arc::ptr_eq(plan, &node))
+        else {
             return Ok(Transformed::no(node));
         };
         let source = MemorySourceConfig::try_new_exec(&[std::mem::take(&mut rows[index])], node.schema(), None)?;
@@ -136,7 +147,7 @@ fn stock_plan(stock: Plan, star: &Star, mut rows: Vec<Vec<RecordBatch>>, config:
 impl DisplayAs for BwdJoinExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut Formatter) -> std::fmt::Result {
         let (mut facts, filter) = (Facts::default(), &self.star.filter);
-        match &self.star.top {
+        match &self.top {
             Top::Aggregate { keys, .. } => facts.aggregation(&self.schema(), keys.len()),
             Top::Rows(scan) => scan.explain_output(&mut facts),
         }
@@ -165,7 +176,7 @@ impl ExecutionPlan for BwdJoinExec {
     }
 
     fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
-        Ok(self.renewed(Arc::clone(&self.star), children))
+        Ok(self.renewed(self.top.clone(), children))
     }
 
     fn apply_expressions(
@@ -181,12 +192,8 @@ impl ExecutionPlan for BwdJoinExec {
         offered: ChildPushdownResult,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Plan>> {
-        let star = self.scan().and_then(|scan| scan.taking(&offered)).map(|scan| {
-            let mut star = Star::clone(&self.star);
-            star.top = Top::Rows(scan);
-            Arc::new(star)
-        });
-        let updated_node = star.map(|star| self.renewed(star, self.children.clone()));
+        let scan = self.scan().and_then(|scan| scan.taking(&offered));
+        let updated_node = scan.map(|scan| self.renewed(Top::Rows(scan), self.children.clone()));
         Ok(FilterPushdownPropagation { updated_node, ..FilterPushdownPropagation::all_unsupported(offered) })
     }
 

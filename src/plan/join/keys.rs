@@ -3,7 +3,7 @@
 use std::fmt::Formatter;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, UInt64Array};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::common::tree_node::{TreeNodeIterator, TreeNodeRecursion};
 use datafusion::common::{NullEquality, Result};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
@@ -16,16 +16,16 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties};
 use futures::{TryStreamExt, stream};
 use parking_lot::Mutex;
+use rayon::prelude::*;
 
-use super::MAX_KEYS;
 use crate::column::{Encoding, codes_of};
 use crate::plan::dynamic::DynamicFilter;
 use crate::plan::explain::{Facts, sql};
 use crate::plan::operator::{Plan, debug_by_name};
 use crate::plan::scan::BwdScanExec;
 use crate::plan::translate::{Expression, Scope};
-use crate::program::{KeySet, Predicate};
-use crate::table::on_pool;
+use crate::program::{KeyCollector, Predicate};
+use crate::table::{MAX_KEYS, on_pool};
 
 /// DataFusion hands short lists of keys down by itself, and a smaller scan gains too little.
 const MIN_SCANNED_ROWS: usize = 1 << 12;
@@ -43,7 +43,7 @@ struct Target {
 
 /// What one partition has seen: the ranks for each target, until they are too many to be of use.
 struct Seen {
-    ranks: Vec<Option<Vec<UInt64Array>>>,
+    ranks: Vec<Option<Vec<Vec<u64>>>>,
     rows: usize,
     memory: MemoryReservation,
 }
@@ -108,7 +108,15 @@ fn publish(targets: &[Target], mut seen: Vec<Seen>) {
     let rows: usize = seen.iter().map(|seen| seen.rows).sum();
     for (index, target) in targets.iter().enumerate().filter(|(_, target)| rows < target.rows) {
         if let Some(ranks) = seen.iter_mut().map(|seen| seen.ranks[index].take()).collect::<Option<Vec<_>>>() {
-            let set = Arc::new(KeySet::new(&ranks.concat(), target.domain.max_code, target.rows));
+            let parts: Vec<_> = ranks.iter().flatten().collect();
+            let hull = |ranks: &&Vec<u64>| {
+                ranks.iter().fold([u64::MAX, 0], |ends, &rank| [ends[0].min(rank), ends[1].max(rank)])
+            };
+            let [first, last] =
+                parts.par_iter().map(hull).reduce(|| [u64::MAX, 0], |a, b| [a[0].min(b[0]), a[1].max(b[1])]);
+            let collector = KeyCollector::new([first.min(last), last], target.domain.max_code, rows, target.rows);
+            parts.par_iter().for_each(|ranks| collector.add(ranks));
+            let set = Arc::new(collector.finish(Vec::new()));
             target.filter.keys.lock().push(Predicate::Keys { column: target.column, set });
         }
     }

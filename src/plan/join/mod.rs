@@ -5,6 +5,7 @@
 
 mod dimension;
 mod exec;
+mod index;
 mod keys;
 mod star;
 
@@ -12,6 +13,3 @@ pub(super) use dimension::Dimension;
 pub(super) use exec::BwdJoinExec;
 pub(super) use keys::BwdKeysExec;
 pub(super) use star::Top;
-
-/// Positions in a key set are 32 bits wide.
-const MAX_KEYS: usize = u32::MAX as usize;

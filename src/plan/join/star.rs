@@ -1,19 +1,20 @@
-//! Turns a table's joins into one filter and tables of codes, once the dimensions' rows are known.
+//! Turns a table and its dimensions into one pass over that table.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, RecordBatch};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::{ColumnStatistics, Result};
+use datafusion::common::Result;
+use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_expr::utils::collect_columns;
-use rayon::prelude::*;
+use futures::future::{try_join, try_join_all};
 
-use super::MAX_KEYS;
-use super::dimension::{Dimension, Kind, SMALL_ROWS};
-use crate::column::{Layout, codes_of};
+use super::dimension::{Dimension, Kind, SMALL_ROWS, Source};
+use super::index::{Attempt, Index, Link, Side};
+use crate::column::{Encoding, Layout};
 use crate::plan::aggregate::BwdAggregateExec;
 use crate::plan::explain::{Facts, sql};
 use crate::plan::filter::Filter;
@@ -21,9 +22,11 @@ use crate::plan::input::Input;
 use crate::plan::operator::Plan;
 use crate::plan::scan::BwdScanExec;
 use crate::plan::translate::{
-    AggregateCall, Expression, LookedUp, Lookups, Root, Scope, Translated, refuse, translate_filter,
+    AggregateCall, Expression, Grouped, JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, Scope, Translated,
+    looking_up, refuse, translate_filter,
 };
-use crate::program::{KeySet, Predicate};
+use crate::program::Predicate;
+use crate::table::{Execution, Format, KeyColumn, Loader, Snapshot};
 
 /// What becomes of the joined rows.
 #[derive(Clone)]
@@ -44,6 +47,11 @@ impl Top {
         let projection = input.columns.iter().map(column).collect::<Option<_>>()?;
         input.scan.projected(projection).ok().map(Self::Rows)
     }
+
+    pub(super) fn expressions(&self) -> Vec<&Expression> {
+        let Self::Aggregate { keys, calls } = self else { return Vec::new() };
+        keys.iter().chain(calls.iter().flat_map(|call| call.arguments.iter().chain(&call.filter))).collect()
+    }
 }
 
 /// A scanned table and its dimensions.
@@ -51,136 +59,247 @@ impl Top {
 pub(super) struct Star {
     pub filter: Arc<Filter>,
     pub dimensions: Vec<Dimension>,
-    pub top: Top,
     /// The table's columns, and then each dimension's.
     schema: SchemaRef,
     filters: Vec<Expression>,
+    /// The columns that anything reads.
+    used: BTreeSet<usize>,
+}
+
+fn conjunction(scope: Scope, filters: &[Expression]) -> Translated<Predicate> {
+    let parts = filters.iter().flat_map(split_conjunction).map(|filter| translate_filter(scope, filter));
+    Ok(Predicate::all(parts.collect::<Translated<Vec<_>>>()?))
 }
 
 impl Star {
-    pub fn new(input: Input, top: Top) -> Self {
+    /// `top` is what is computed of the joined rows.
+    pub fn new<'a>(input: &'a Input, top: impl Iterator<Item = &'a Expression>) -> Self {
         let Input { scan, fields, dimensions, filters, .. } = input;
-        Self { filter: Arc::clone(&scan.filter), dimensions, top, schema: Arc::new(Schema::new(fields)), filters }
+        let joining = dimensions
+            .iter()
+            .flat_map(|dimension| [&dimension.key, &dimension.own_key].into_iter().chain(&dimension.filters));
+        Self {
+            filter: Arc::clone(&scan.filter),
+            dimensions: dimensions.clone(),
+            schema: Arc::new(Schema::new(fields.clone())),
+            filters: filters.clone(),
+            used: top.chain(filters).chain(joining).flat_map(collect_columns).map(|column| column.index()).collect(),
+        }
     }
 
-    fn used_columns(&self) -> BTreeSet<usize> {
-        let mut expressions: Vec<_> =
-            self.filters.iter().chain(self.dimensions.iter().map(|dimension| &dimension.key)).collect();
-        if let Top::Aggregate { keys, calls } = &self.top {
-            expressions
-                .extend(keys.iter().chain(calls.iter().flat_map(|call| call.arguments.iter().chain(&call.filter))));
-        }
-        expressions.into_iter().flat_map(collect_columns).map(|column| column.index()).collect()
+    pub fn can_join(input: &Input) -> bool {
+        Self::new(input, input.columns.iter()).check(None).is_ok()
     }
 
-    /// The operator that does it all in one pass, and yields `schema`. `rows` are each dimension's.
-    /// Without them it only shows, from statistics, whether there is any hope of one.
-    pub fn fuse(&self, rows: Option<&[Vec<RecordBatch>]>, schema: SchemaRef) -> Translated<Plan> {
-        let snapshot = &self.filter.execution.snapshot;
-        let columns = vec![None; self.schema.fields().len()];
-        let mut lookups = Lookups { schema: Arc::clone(&self.schema), columns, roots: Vec::new() };
-        let (used, mut parts) = (self.used_columns(), Vec::new());
-        for (index, dimension) in self.dimensions.iter().enumerate() {
-            parts.push(self.join(dimension, rows.map(|rows| &rows[index][..]), &used, &mut lookups)?);
-        }
-        let scope = Scope::joined(snapshot, &lookups);
-        for filter in self.filters.iter().flat_map(split_conjunction) {
-            parts.push(translate_filter(scope, filter)?);
-        }
-        let filter = self.filter.joined(lookups.lower(&Predicate::all(parts))?)?;
-        Ok(match &self.top {
-            Top::Rows(scan) => Arc::new(scan.with_filter(filter)),
-            Top::Aggregate { keys, calls } => {
-                // A table of totals also spares stock's joins, so it pays for more rows than the joins keep.
-                let expected =
-                    filter.expected_rows().max(self.filter.expected_rows() / if rows.is_some() { 4 } else { 1 });
-                Arc::new(BwdAggregateExec::new(Arc::new(filter), scope, expected, keys, calls, schema)?)
+    /// Shows, from statistics, whether there is any hope of one pass.
+    pub fn check(&self, top: Option<&Top>) -> Translated<()> {
+        let snapshot = |dimension: &Dimension| match &dimension.source {
+            Source::Table(filter) => Arc::clone(&filter.execution.snapshot),
+            Source::Plan { .. } => Arc::new(Snapshot::new(self.format(dimension), Vec::new())),
+        };
+        let mut joined = self.columns(self.dimensions.iter().map(snapshot));
+        for dimension in &self.dimensions {
+            if dimension.kind == Kind::Inner && dimension.seems_to_repeat_keys {
+                return refuse(format!("the key {} is not unique", sql(&dimension.own_key)));
             }
-        })
+            let columns = joined.columns[dimension.columns.clone()].iter_mut();
+            columns.for_each(|column| *column = column.take().and_then(|column| dimension.guess(column)));
+        }
+        let scope = Scope::joined(&self.filter.execution.snapshot, &joined);
+        for Dimension { key, own_key, filters, .. } in &self.dimensions {
+            scope.key_column(key).and(scope.key_column(own_key)).and(conjunction(scope, filters))?;
+        }
+        conjunction(scope, &self.filters)?;
+        if let Some(Top::Aggregate { keys, calls }) = top {
+            Grouped::new(scope, keys, calls, self.filter.expected_rows())?;
+        }
+        Ok(())
     }
 
-    /// Adds a dimension's `used` columns to `lookups`, and returns the rows that the join keeps.
-    fn join(
+    /// How to hold the rows of a dimension that the query makes.
+    fn format(&self, dimension: &Dimension) -> Arc<Format> {
+        let fields = self.schema.fields()[dimension.columns.clone()].iter();
+        let schema = Schema::new(Vec::from_iter(fields.map(|field| field.as_ref().clone().with_nullable(true))));
+        let loaded = dimension.columns.clone().map(|column| self.used.contains(&column)).collect();
+        Format::new(Arc::new(schema), vec![false; dimension.columns.len()], loaded, None)
+    }
+
+    /// `snapshots` are each dimension's.
+    fn columns(&self, snapshots: impl Iterator<Item = Arc<Snapshot>>) -> JoinedColumns {
+        let mut columns = vec![None; self.schema.fields().len()];
+        for (dimension, snapshot) in self.dimensions.iter().zip(snapshots) {
+            for &index in self.used.range(dimension.columns.clone()) {
+                let column = index - dimension.columns.start;
+                let joined = |domain| JoinedColumn { snapshot: Arc::clone(&snapshot), column, domain, ranks: None };
+                columns[index] = snapshot.columns[column].domain.ok().map(joined);
+            }
+        }
+        JoinedColumns { schema: Arc::clone(&self.schema), columns }
+    }
+
+    /// `batches` are the dimension's, if the query makes them.
+    async fn open(
         &self,
         dimension: &Dimension,
-        batches: Option<&[RecordBatch]>,
-        used: &BTreeSet<usize>,
-        lookups: &mut Lookups,
-    ) -> Translated<Predicate> {
-        let scope = Scope::joined(&self.filter.execution.snapshot, lookups);
-        let (column, domain) = scope.key_column(&dimension.key)?;
-        let key_of = |batch: &RecordBatch| dimension.own_key.evaluate(batch)?.into_array(batch.num_rows());
-        let values: Vec<ArrayRef> = batches.unwrap_or_default().par_iter().map(key_of).collect::<Result<_>>()?;
-        let ranks: Vec<_> = values.par_iter().map(|values| codes_of(values, &domain)).collect();
-        let count: usize = ranks.iter().map(|ranks| ranks.len() - ranks.null_count()).sum();
-        if count >= MAX_KEYS {
-            return refuse("a joined table has too many rows");
+        batches: &[RecordBatch],
+        memory: &MemoryReservation,
+    ) -> Result<Arc<Execution>> {
+        let key = match &dimension.source {
+            Source::Table(filter) => return filter.begin().map(|()| Arc::clone(&filter.execution)),
+            Source::Plan { key, .. } => key,
+        };
+        let format = self.format(dimension);
+        let (mut loader, loaded) = (Loader::new(&format, 1), format.loaded_columns());
+        for batch in batches {
+            let keys = key.evaluate(batch)?.into_array(batch.num_rows())?;
+            let columns = loaded.iter().map(|&column| Arc::clone(batch.columns().get(column).unwrap_or(&keys)));
+            let named =
+                columns.enumerate().map(|(index, array)| (format.schema.field(loaded[index]).name(), array, true));
+            loader.push(RecordBatch::try_from_iter_with_nullable(named)?, None).await?;
         }
-        let keys = Arc::new(KeySet::new(&ranks, domain.max_code, self.filter.selection.rows()));
-        let (root, not_null) = (Root { column, keys: Arc::clone(&keys) }, scope.not_null(column));
-        let matched = Predicate::Keys { column, set: keys }.and(not_null.clone());
-        match dimension.kind {
-            Kind::Inner => {}
-            Kind::Semi => return Ok(matched),
-            Kind::Anti => return Ok(!matched),
-            Kind::NotIn if values.iter().all(|values| values.is_empty()) => return Ok(Predicate::TRUE),
-            Kind::NotIn if values.iter().any(|values| values.logical_null_count() > 0) => return Ok(!Predicate::TRUE),
-            Kind::NotIn => return Ok((!matched).and(not_null)),
-        }
-        if root.keys.count() < count || (batches.is_none() && dimension.seems_to_repeat_keys()) {
-            return refuse(format!("the key {} is not unique", sql(&dimension.own_key)));
-        }
+        let snapshot = Snapshot::new(format, loader.finish().await?.into_iter().map(Arc::new).collect());
+        memory.try_grow(snapshot.segments.iter().map(|segment| size_of_val(segment.data.storage.lines())).sum())?;
+        Ok(Execution::on_host(snapshot, self.filter.execution.options.threads))
+    }
 
-        let (schema, first) = (dimension.plan.schema(), dimension.first_column);
-        for own in used.range(first..first + schema.fields().len()).map(|column| column - first) {
-            let data_type = schema.field(own).data_type();
-            let looked_up = match batches {
-                Some(batches) => {
-                    let arrays: Vec<_> = batches.iter().map(|batch| Arc::clone(batch.column(own))).collect();
-                    LookedUp::new(&root, &ranks, data_type, &arrays)
-                }
-                None => dimension.guess_distinct(own).and_then(|count| LookedUp::guessed(&root, data_type, count)),
+    fn index<'a>(
+        &self,
+        scope: Scope,
+        executions: Vec<Arc<Execution>>,
+        memory: &'a MemoryReservation,
+    ) -> Translated<Index<'a>> {
+        let mut sides = vec![Side {
+            execution: Arc::clone(&self.filter.execution),
+            columns: 0..scope.snapshot.columns.len(),
+            filter: conjunction(scope, &self.filters)?,
+            local_filter: Predicate::TRUE,
+        }];
+        let mut links = Vec::new();
+        for (dimension, execution) in self.dimensions.iter().zip(executions) {
+            let ((key, target), (own_key, _)) =
+                (scope.key_column(&dimension.key)?, scope.key_column(&dimension.own_key)?);
+            let tested = sides.iter().find(|side| side.columns.contains(&key));
+            let own_key = KeyColumn {
+                execution: Arc::clone(&execution),
+                column: own_key - dimension.columns.start,
+                target,
+                tested_rows: tested.map_or(0, |side| side.execution.snapshot.rows),
             };
-            lookups.columns[first + own] = looked_up.map(|looked_up| match &lookups.columns[column] {
-                Some(key) => Arc::new(looked_up.through(key)),
-                None => Arc::new(looked_up),
+            links.push(Link {
+                kind: dimension.kind,
+                key,
+                has_key: scope.not_null(key),
+                own_key,
+                name: sql(&dimension.own_key),
             });
+            let local_filter =
+                if let Source::Table(filter) = &dimension.source { filter.predicate.clone() } else { Predicate::TRUE };
+            let filter = conjunction(scope, &dimension.filters)?;
+            sides.push(Side { execution, columns: dimension.columns.clone(), filter, local_filter });
         }
-        lookups.roots.extend(lookups.columns[column].is_none().then_some(root));
-        Ok(matched)
+        Ok(Index::new(sides, links, memory))
+    }
+
+    /// The operator that makes `top` in one pass, and yields `schema`. `rows` are those of each dimension that the query makes.
+    pub async fn fuse(
+        &self,
+        top: &Top,
+        rows: &[Vec<RecordBatch>],
+        schema: SchemaRef,
+        memory: &MemoryReservation,
+    ) -> Attempt<Plan> {
+        let (snapshot, mut rows) = (&self.filter.execution.snapshot, rows.iter());
+        let opening = self.dimensions.iter().map(|dimension| {
+            let batches = dimension.plan().and_then(|_| rows.next());
+            self.open(dimension, batches.map_or(&[], Vec::as_slice), memory)
+        });
+        let executions = try_join_all(opening).await?;
+        let mut joined = self.columns(executions.iter().map(|execution| Arc::clone(&execution.snapshot)));
+        let index = self.index(Scope::joined(snapshot, &joined), executions, memory)?;
+        let filter = self.filter.joined(index.joined_rows(0).await?)?;
+        let (keys, calls) = match top {
+            Top::Rows(scan) => return Ok(Arc::new(scan.with_filter(filter))),
+            Top::Aggregate { keys, calls } => (keys, calls),
+        };
+
+        // Group keys come first, since the values that occur decide the size of the table of totals.
+        let mut lookups = BTreeMap::new();
+        let plain_keys = keys.iter().filter_map(|key| key.downcast_ref::<Column>()).map(Column::index);
+        look_up(&index, plain_keys.collect(), true, &mut joined, &mut lookups).await?;
+        // A table of totals also spares stock's joins, so it pays for more rows than the joins keep.
+        let expected = filter.expected_rows().max(self.filter.expected_rows() / 4);
+        let mut grouped = Grouped::new(Scope::joined(snapshot, &joined), keys, calls, expected)?;
+        for program in &mut grouped.programs {
+            let values = look_up(&index, program.columns().collect(), false, &mut joined, &mut lookups);
+            let conditions = try_join_all(program.conditions.iter().map(|condition| index.lower(0, condition)));
+            let ((), conditions) = try_join(values, conditions).await?;
+            *program = Arc::new(looking_up(program, &lookups, conditions));
+        }
+        Ok(Arc::new(BwdAggregateExec::new(Arc::new(filter), grouped, calls, schema)))
     }
 
     pub fn explain(&self, facts: &mut Facts) {
-        let lookup =
-            |Dimension { kind, key, own_key, .. }: &Dimension| format!("{kind:?}({} = {})", sql(key), sql(own_key));
+        let lookup = |Dimension { source, kind, key, own_key, filters, .. }: &Dimension| {
+            let mut facts = Facts::default();
+            facts.add("on", format_args!("{} = {}", sql(key), sql(own_key)));
+            facts.list("joined_filter", filters.iter().map(sql));
+            if let Source::Table(filter) = source {
+                filter.explain(&mut facts);
+                facts.place(&filter.execution, filter.selection.rows());
+            }
+            format!("{kind:?}({facts})")
+        };
         facts.list("lookups", self.dimensions.iter().map(lookup));
         facts.list("joined_filter", self.filters.iter().map(sql));
         self.filter.explain(facts);
     }
 }
 
+/// Adds those of `columns` that are joined to `lookups`. With `list_ranks`, `joined` learns which ranks occur.
+async fn look_up(
+    index: &Index<'_>,
+    columns: BTreeSet<usize>,
+    list_ranks: bool,
+    joined: &mut JoinedColumns,
+    lookups: &mut BTreeMap<usize, Lookup>,
+) -> Attempt<()> {
+    let missing = joined
+        .columns
+        .iter_mut()
+        .enumerate()
+        .filter(|(column, _)| columns.contains(column) && !lookups.contains_key(column));
+    let found =
+        missing.filter_map(|(column, joined)| Some((column, joined.as_mut()?))).map(async |(column, joined)| {
+            let lookup;
+            (lookup, joined.ranks) =
+                index.lookup(column, joined, list_ranks && joined.domain.max_code < MAX_RENUMBERED_RANKS).await?;
+            Attempt::Ok((column, lookup))
+        });
+    let found = try_join_all(found.collect::<Vec<_>>()).await?;
+    lookups.extend(found);
+    Ok(())
+}
+
 impl Dimension {
-    fn guessed_rows(&self) -> usize {
-        self.statistics.num_rows.get_value().copied().unwrap_or(0)
+    /// What makes its rows, unless it is a decomposed table.
+    pub(super) fn plan(&self) -> Option<&Plan> {
+        if let Source::Plan { plan, .. } = &self.source { Some(plan) } else { None }
     }
 
-    fn known_distinct(&self, column: usize) -> Option<usize> {
-        self.statistics
-            .column_statistics
-            .get(column)
-            .and_then(|ColumnStatistics { distinct_count, .. }| distinct_count.get_value().copied())
-    }
-
-    /// Small dimensions are simply tried.
-    fn seems_to_repeat_keys(&self) -> bool {
-        let distinct = self.own_key.downcast_ref::<Column>().and_then(|key| self.known_distinct(key.index()));
-        distinct.is_some_and(|distinct| self.guessed_rows() > SMALL_ROWS.max(2 * distinct))
-    }
-
-    /// `None` for what our own scans know to be free text.
-    fn guess_distinct(&self, column: usize) -> Option<usize> {
-        let is_text = Layout::of(self.plan.schema().field(column).data_type()) == Some(Layout::Text);
-        let distinct = self.known_distinct(column).unwrap_or(1).min(self.guessed_rows());
-        (!is_text || distinct <= SMALL_ROWS).then_some(distinct)
+    /// Stands in for a column while the query is planned. `None` for what our own scans know to be free text.
+    fn guess(&self, joined: JoinedColumn) -> Option<JoinedColumn> {
+        let Source::Plan { statistics, .. } = &self.source else {
+            let ranks = (0..=joined.domain.max_code).take(self.guessed_rows);
+            return Some(JoinedColumn {
+                ranks: (joined.domain.max_code < MAX_RENUMBERED_RANKS).then(|| ranks.collect()),
+                ..joined
+            });
+        };
+        let known =
+            statistics.column_statistics.get(joined.column).and_then(|column| column.distinct_count.get_value());
+        let distinct = known.copied().unwrap_or(1).min(self.guessed_rows);
+        let is_text = Layout::of(joined.snapshot.format.schema.field(joined.column).data_type()) == Some(Layout::Text);
+        let domain = Encoding { max_code: distinct.saturating_sub(1) as u64, ..joined.domain };
+        (!is_text || distinct <= SMALL_ROWS).then_some(JoinedColumn { domain, ..joined })
     }
 }

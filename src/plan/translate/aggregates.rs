@@ -11,6 +11,7 @@ use datafusion::functions_aggregate::{average, count, min_max, sum};
 use datafusion::logical_expr::{AggregateUDF, EmitTo};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::Column;
+use rayon::prelude::*;
 
 use super::arithmetic::{Builder, Int};
 use super::keys::{Digits, Key};
@@ -226,15 +227,11 @@ impl Builder {
 impl Numbers<'_> {
     /// The program, if it is within the limits for about `rows` rows.
     pub fn finish(self, rows: usize) -> Translated<Arc<Aggregation>> {
-        let mut program = self.builder.finish();
+        let program = self.builder.finish();
         if program.groups * program.slots.len() > (4 * rows).clamp(SMALL_CELLS, MAX_CELLS) {
             return refuse("its keys have too many possible values for a dense table");
         } else if program.conditions.iter().any(|condition| condition.nesting() > MAX_NESTING) {
             return refuse("a condition is nested too deeply");
-        }
-        if let Some(lookups) = self.scope.lookups {
-            program.conditions =
-                program.conditions.iter().map(|part| lookups.lower(part)).collect::<Translated<_>>()?;
         }
         Ok(Arc::new(program))
     }
@@ -326,7 +323,8 @@ impl Grouped {
 
     /// The groups that have rows. Without keys, the one group is there regardless.
     pub fn groups(&self, totals: &[Totals]) -> Vec<usize> {
-        (0..self.programs[0].groups).filter(|&group| self.keys.is_empty() || totals[0].get(group, 0) > 0).collect()
+        let groups = (0..self.programs[0].groups).into_par_iter().with_min_len(Totals::JOB_CELLS);
+        groups.filter(|&group| self.keys.is_empty() || totals[0].get(group, 0) > 0).collect()
     }
 
     /// The keys and then the aggregates of `groups`, from the totals of each program.

@@ -176,12 +176,7 @@ impl Builder {
     pub fn finish(self) -> Aggregation {
         let mut program = self.program;
         let mut used = vec![false; program.nodes.len()];
-        program
-            .slots
-            .iter()
-            .filter_map(|slot| slot.fold.input())
-            .chain(program.group)
-            .for_each(|node| used[node] = true);
+        program.results_mut().for_each(|node| used[*node] = true);
         for (index, node) in program.nodes.iter_mut().enumerate().rev() {
             if used[index] {
                 node.inputs_mut().for_each(|input| used[*input] = true);
@@ -189,7 +184,7 @@ impl Builder {
         }
         let renumber = |node: &mut NodeId| *node = used[..*node].iter().filter(|&&used| used).count();
         program.nodes.iter_mut().flat_map(Node::inputs_mut).for_each(renumber);
-        program.slots.iter_mut().filter_map(|slot| slot.fold.input_mut()).chain(&mut program.group).for_each(renumber);
+        program.results_mut().for_each(renumber);
         let kept = program.nodes.into_iter().zip(program.narrow).zip(&used).filter(|(_, used)| **used);
         (program.nodes, program.narrow) = kept.map(|(node, _)| node).unzip();
         program

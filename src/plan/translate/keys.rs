@@ -13,7 +13,7 @@ use datafusion::physical_expr::expressions::Column;
 use super::arithmetic::Int;
 use super::casts::{cast_input, nanoseconds};
 use super::numbers::{Number, Numbers, Value};
-use super::{Expression, LookedUp, Translated, exact_key, literal, refuse};
+use super::{Expression, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, exact_key, literal, refuse};
 use crate::column::{Layout, array_from_keys};
 use crate::program::{NodeId, Predicate};
 use crate::table::Snapshot;
@@ -42,7 +42,6 @@ pub(super) fn ordinals(values: &ArrayRef) -> Translated<(Vec<u32>, ArrayRef)> {
 #[derive(Clone)]
 pub(super) enum Digits {
     Ranks { column: usize },
-    LookedUp(Arc<LookedUp>),
     Integers { data_type: DataType, int: Int },
     Listed(ArrayRef),
 }
@@ -64,7 +63,6 @@ impl Digits {
     pub fn values(&self, snapshot: &Snapshot, digits: &[Option<u64>]) -> Result<ArrayRef> {
         match self {
             Self::Ranks { column } => snapshot.values(*column, digits),
-            Self::LookedUp(column) => Ok(column.codec.values(&column.domain, digits)?),
             Self::Listed(values) => Ok(take(
                 values,
                 &digits.iter().map(|digit| digit.map(|digit| digit as u32)).collect::<UInt32Array>(),
@@ -124,13 +122,16 @@ impl Numbers<'_> {
             return refuse(format!("keys of type {data_type} are not grouped on codes"));
         }
         if let Some(column) = expr.downcast_ref::<Column>().map(Column::index) {
-            let rank = self.rank(column)?;
-            return Ok(Key {
-                node: self.builder.raw(rank),
-                max: rank.max,
-                valid: self.scope.not_null(column),
-                digits: self.scope.looked_up(column).cloned().map_or(Digits::Ranks { column }, Digits::LookedUp),
-            });
+            let (rank, valid) = (self.rank(column)?, self.scope.not_null(column));
+            let key = Key { node: self.builder.raw(rank), max: rank.max, valid, digits: Digits::Ranks { column } };
+            return match self.scope.joined_column(column) {
+                None => Ok(key),
+                Some(joined) if rank.max < MAX_RENUMBERED_RANKS => self.renumbered(key, joined),
+                Some(JoinedColumn { domain, .. }) => Ok(Key {
+                    digits: Digits::Integers { data_type, int: rank.affine(domain.step.into(), domain.base)? },
+                    ..key
+                }),
+            };
         }
         // A table comes first, since it numbers only the values that occur.
         self.ordered_key(expr).or_else(|refusal| match self.value(expr) {
@@ -142,6 +143,19 @@ impl Numbers<'_> {
             }),
             _ => Err(refusal),
         })
+    }
+
+    /// Numbers just the ranks that a joined column's rows have, which its table's filter may have made few.
+    fn renumbered(&mut self, key: Key, joined: &JoinedColumn) -> Translated<Key> {
+        let ranks: Vec<_> = match &joined.ranks {
+            Some(ranks) if ranks.is_empty() => vec![Some(0)],
+            Some(ranks) => ranks.iter().copied().map(Some).collect(),
+            None => (0..=key.max).map(Some).collect(),
+        };
+        let mut numbers = vec![0; key.max as usize + 1];
+        ranks.iter().flatten().zip(0..).for_each(|(&rank, number)| numbers[rank as usize] = number);
+        let digits = Digits::Listed(joined.snapshot.values(joined.column, &ranks)?);
+        Ok(Key { node: self.builder.lookup(key.node, numbers), max: ranks.len() as u64 - 1, digits, ..key })
     }
 
     /// Numbers the values of a function of one column in ascending order.

@@ -24,7 +24,7 @@ use datafusion::physical_expr::expressions::{Column, Literal};
 
 pub(crate) use aggregates::{AggregateCall, Function, Grouped};
 pub(crate) use bounds::{Bounding, Bounds};
-pub(crate) use lookups::{LookedUp, Lookups, Root};
+pub(crate) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
 pub(crate) use predicate::translate_filter;
 pub(crate) use scope::Scope;
 

@@ -11,7 +11,7 @@ use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr, Column, Negat
 
 use super::arithmetic::{Builder, Int, Modular};
 use super::casts::{Effect, Monotone, cast_input, decimal_scale, effect};
-use super::{Expression, LookedUp, Root, Scope, Translated, exact_key, literal, refuse, translate_filter};
+use super::{Expression, Scope, Translated, exact_key, literal, refuse, translate_filter};
 use crate::column::{Layout, float_from_key, scalar_key};
 use crate::program::{Node, NodeId, Operator, Predicate};
 
@@ -115,10 +115,7 @@ impl<'a> Numbers<'a> {
     /// A column's rank, as a word.
     pub fn rank(&mut self, column: usize) -> Translated<Int> {
         let max = self.scope.domain(column)?.max_code;
-        let mut node = match self.scope.looked_up(column) {
-            Some(column) => self.rank_by_key(column)?,
-            None => self.builder.node(Node::Rank { column }, max <= u32::MAX.into()),
-        };
+        let mut node = self.builder.node(Node::Rank { column }, max <= u32::MAX.into());
         if let Some(Side { upper: true, slack }) = self.side {
             let (headroom, slack) =
                 (self.builder.affine(node, u64::MAX, max, false), self.builder.constant(slack[column]));
@@ -126,21 +123,6 @@ impl<'a> Numbers<'a> {
             node = self.builder.apply(Operator::Add, node, added);
         }
         Ok(Int { node: Some(node), max, scale: 1, offset: 0 })
-    }
-
-    /// Only rows that have found their match are aggregated.
-    fn rank_by_key(&mut self, LookedUp { root: Root { column, keys }, words, .. }: &LookedUp) -> Translated<NodeId> {
-        let key = self.rank(*column)?;
-        let input = self.builder.raw(key);
-        let position = if keys.last - keys.first < keys.count() as u64 {
-            self.builder.affine(input, 1, keys.first.wrapping_neg(), true)
-        } else {
-            self.builder.node(Node::Position { input, keys: Arc::clone(keys) }, true)
-        };
-        let low = self.builder.lookup(position, words[0].clone());
-        let Some(high) = words.get(1).map(|high| self.builder.lookup(position, high.clone())) else { return Ok(low) };
-        let high = self.builder.affine(high, 1 << 32, 0, false);
-        Ok(self.builder.apply(Operator::Add, high, low))
     }
 
     /// Translates `expr` for the opposite side, if `flip`.

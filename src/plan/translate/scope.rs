@@ -8,7 +8,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::physical_expr::expressions::Column;
 
 use super::casts::Monotone;
-use super::{Expression, LookedUp, Lookups, Translated, literal, refuse, substitute};
+use super::{Expression, JoinedColumn, JoinedColumns, Translated, literal, refuse, substitute};
 use crate::column::{Encoding, Layout};
 use crate::program::{Predicate, RankSet};
 use crate::table::Snapshot;
@@ -17,24 +17,29 @@ use crate::table::Snapshot;
 #[derive(Clone, Copy)]
 pub(crate) struct Scope<'a> {
     pub snapshot: &'a Snapshot,
-    pub(super) lookups: Option<&'a Lookups>,
+    joined: Option<&'a JoinedColumns>,
 }
 
 impl<'a> Scope<'a> {
     pub fn of(snapshot: &'a Snapshot) -> Self {
-        Self { snapshot, lookups: None }
+        Self { snapshot, joined: None }
     }
 
-    pub fn joined(snapshot: &'a Snapshot, lookups: &'a Lookups) -> Self {
-        Self { snapshot, lookups: Some(lookups) }
+    pub fn joined(snapshot: &'a Snapshot, joined: &'a JoinedColumns) -> Self {
+        Self { snapshot, joined: Some(joined) }
     }
 
-    pub(super) fn looked_up(&self, column: usize) -> Option<&'a Arc<LookedUp>> {
-        self.lookups?.columns[column].as_ref()
+    pub(super) fn joined_column(&self, column: usize) -> Option<&'a JoinedColumn> {
+        self.joined?.columns[column].as_ref()
+    }
+
+    /// The table that a decomposed column belongs to, and its index there.
+    fn home(&self, column: usize) -> (&'a Snapshot, usize) {
+        self.joined_column(column).map_or((self.snapshot, column), |joined| (&joined.snapshot, joined.column))
     }
 
     pub(super) fn schema(&self) -> &Schema {
-        self.lookups.map_or(&self.snapshot.format.schema, |lookups| &lookups.schema)
+        self.joined.map_or(&self.snapshot.format.schema, |joined| &joined.schema)
     }
 
     pub(super) fn data_type(&self, expr: &Expression) -> Translated<DataType> {
@@ -48,20 +53,20 @@ impl<'a> Scope<'a> {
     pub(super) fn domain(&self, column: usize) -> Translated<Encoding> {
         let domain = match self.snapshot.columns.get(column) {
             Some(own) => own.domain,
-            None => self.looked_up(column).map(|column| column.domain).ok_or("its values have no codes"),
+            None => self.joined_column(column).map(|column| column.domain).ok_or("its values have no codes"),
         };
         domain.or_else(|why| refuse(format!("{} is not decomposed: {why}", self.schema().field(column).name())))
     }
 
     fn has_nulls(&self, column: usize) -> bool {
-        self.snapshot.columns.get(column).is_some_and(|own| own.null_count > 0)
-            || self.looked_up(column).is_some_and(|column| column.valid.is_some())
+        let (snapshot, column) = self.home(column);
+        snapshot.columns.get(column).is_some_and(|own| own.null_count > 0)
     }
 
     /// The rows whose rank in a decomposed column lies in one of these closed ranges or, if `null`, is NULL.
     pub(super) fn member(&self, column: usize, ranges: Vec<[u64; 2]>, null: bool) -> Predicate {
-        match self.looked_up(column) {
-            Some(looked_up) => Predicate::member(column, RankSet::new(ranges, looked_up.domain.max_code, null)),
+        match self.joined_column(column) {
+            Some(joined) => Predicate::member(column, RankSet::new(ranges, joined.domain.max_code, null)),
             None => self.snapshot.member(column, ranges, null),
         }
     }
@@ -72,10 +77,8 @@ impl<'a> Scope<'a> {
 
     /// The values that these ranks of a decomposed column stand for; `None` gives NULL.
     pub(super) fn values(&self, column: usize, ranks: &[Option<u64>]) -> Translated<ArrayRef> {
-        Ok(match self.looked_up(column) {
-            Some(column) => column.codec.values(&column.domain, ranks)?,
-            None => self.snapshot.values(column, ranks)?,
-        })
+        let (snapshot, column) = self.home(column);
+        Ok(snapshot.values(column, ranks)?)
     }
 
     /// The column whose integers a join key is, and the encoding that gives their ranks.

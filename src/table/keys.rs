@@ -1,0 +1,167 @@
+//! Indexes a table by a join key: the set of its keys, and tables of its ranks by their positions.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use datafusion::arrow::buffer::ScalarBuffer;
+use datafusion::common::{Result, internal_datafusion_err, resources_err};
+use datafusion::execution::memory_pool::MemoryReservation;
+use futures::TryStreamExt;
+
+use super::dispatch::Work;
+use super::{Execution, Selection, Task, Use, on_pool};
+use crate::column::{Encoding, LINE_ROWS, Recoding};
+use crate::device::Marking;
+use crate::program::{ColumnFacts, KeyCollector, KeySet, Predicate};
+
+/// Positions in a key set are 32 bits wide.
+pub(crate) const MAX_KEYS: usize = u32::MAX as usize;
+/// What reading one column's codes costs, in rows that are only scanned.
+const COLUMN_WEIGHT: usize = 12;
+/// Rows read at a time, so that their codes stay in cache.
+const VECTOR_ROWS: usize = 4 * LINE_ROWS;
+/// Finishing a smaller set takes less time than waking a thread.
+const SMALL_SET_BYTES: usize = 256 << 10;
+
+/// Replaces ranks by words of 32 bits.
+pub(crate) type RankMap = Arc<dyn Fn(&mut [u64]) + Send + Sync>;
+
+/// An integer column of one table, matched with a column of another.
+#[derive(Clone)]
+pub(crate) struct KeyColumn {
+    pub execution: Arc<Execution>,
+    pub column: usize,
+    /// The other column's domain. Keys are given as its ranks, and those that it lacks are left out.
+    pub target: Encoding,
+    /// About how many rows of the other table will be tested.
+    pub tested_rows: usize,
+}
+
+/// What threads have filled, once they have all finished.
+fn reclaim<T>(shared: Arc<T>) -> Result<T> {
+    Arc::into_inner(shared).ok_or_else(|| internal_datafusion_err!("a thread still holds a join's index"))
+}
+
+impl KeyColumn {
+    /// The rows of `predicate` whose keys lie within the target's bounds.
+    fn selection(&self, predicate: &Predicate) -> Selection {
+        let snapshot = &self.execution.snapshot;
+        let ranks = snapshot.domain(self.column).codes_between(self.target.base, self.target.max_key());
+        let within = snapshot.member(self.column, ranks.map(Into::into).into_iter().collect(), false);
+        Selection::new(snapshot, &predicate.clone().and(within))
+    }
+
+    /// Calls `visit` with the keys of the tasks' rows and with their ranks in `column`, and adds up what it returns.
+    async fn read(
+        &self,
+        tasks: Vec<Task>,
+        column: Option<usize>,
+        visit: impl Fn(&mut Vec<u64>, &mut [u64]) -> usize + Send + Sync + 'static,
+    ) -> Result<usize> {
+        let (key, target) = (self.column, self.target);
+        let weight = COLUMN_WEIGHT * if column.is_some() { 3 } else { 1 };
+        let sums =
+            self.execution.share(tasks, (weight, usize::MAX), move |Execution { snapshot, metrics, .. }, tasks| {
+                let (mut codes, mut sum) = ([Vec::new(), Vec::new()], 0);
+                for task in tasks {
+                    let (segment, pieces) =
+                        (&snapshot.segments[task.part.segment].data, task.pieces(snapshot, metrics));
+                    let columns = [Some((key, target)), column.map(|column| (column, snapshot.domain(column)))];
+                    let _timer = metrics.output_time.timer();
+                    for piece in pieces.into_iter().flat_map(|piece| piece.split(VECTOR_ROWS)) {
+                        for ((column, to), codes) in columns.into_iter().flatten().zip(&mut codes) {
+                            let coded = segment.coded(column);
+                            piece.gather(column, &coded.planes, codes);
+                            if coded.null_count == segment.rows {
+                                codes.fill(0);
+                            } else {
+                                Recoding { from: coded.encoding, to }.apply(codes);
+                            }
+                        }
+                        let [keys, ranks] = &mut codes;
+                        sum += visit(keys, ranks);
+                    }
+                }
+                sum
+            });
+        Ok(sums.await?.into_iter().sum())
+    }
+
+    /// The keys of the rows of `predicate`, and how many rows have one.
+    pub async fn key_set(&self, predicate: &Predicate, memory: &MemoryReservation) -> Result<(KeySet, usize)> {
+        let (Self { execution, column, target, .. }, selection) = (self, self.selection(predicate));
+        let (snapshot, rows) = (&execution.snapshot, selection.rows());
+        let recoding = Recoding { from: snapshot.domain(*column), to: *target };
+        let hull = ColumnFacts::hull(selection.0.iter().map(|part| &snapshot.facts(part.segment)[*column]))
+            .and_then(|[first, last]| target.codes_between(recoding.from.key(first), recoding.from.key(last)));
+        let expected = ((rows as f64 * predicate.selectivity()) as usize).max(rows / 32);
+        let collector = KeyCollector::new(hull.unwrap_or_default().into(), target.max_code, expected, self.tested_rows);
+        if rows >= MAX_KEYS {
+            return resources_err!("a joined table has too many rows");
+        } else if hull.is_none() {
+            return Ok((collector.finish(Vec::new()), 0));
+        }
+        let bytes = collector.words.map_or(24 * expected, |words| 5 * words);
+        memory.try_grow(bytes)?;
+        execution.table.note_use(*column, Use::Computed);
+
+        let work = match collector.words.zip(recoding.linear()) {
+            Some((words, (scale, offset))) => {
+                Work::Mark(Marking { column: *column, scale, offset: offset.wrapping_sub(collector.origin), words })
+            }
+            None => Work::Report { columns: [*column].into(), few: false },
+        };
+        let (collector, Encoding { step, max_code, .. }) = (Arc::new(collector), *target);
+        let (mut launches, mut bitmaps, mut count) = (execution.run_unordered(&selection, rows, &work), Vec::new(), 0);
+        while let Some((outcomes, tasks)) = launches.try_next().await? {
+            for (bitmap, outcome) in outcomes.iter().filter_map(|outcome| Some((outcome.table.clone()?, outcome))) {
+                count += outcome.sure_rows();
+                bitmaps.push(bitmap);
+            }
+            let collector = Arc::clone(&collector);
+            let add = self.read(tasks, None, move |keys, _| {
+                if step > 1 {
+                    keys.retain(|&key| key <= max_code);
+                }
+                collector.add(keys);
+                keys.len()
+            });
+            count += add.await?;
+        }
+        let finish = move || Ok((reclaim(collector)?.finish(bitmaps), count));
+        if bytes <= SMALL_SET_BYTES { finish() } else { on_pool(finish).await }
+    }
+
+    /// For each position in `keys`, what `map` makes of that row's rank in `column`, and then a zero for
+    /// the keys that have no match. `keys` are those of the rows of `predicate`, and none repeats.
+    pub async fn table(
+        &self,
+        predicate: &Predicate,
+        keys: &Arc<KeySet>,
+        column: usize,
+        map: RankMap,
+        memory: &MemoryReservation,
+    ) -> Result<ScalarBuffer<u32>> {
+        let (selection, count) = (self.selection(predicate), keys.count());
+        memory.try_grow(4 * count)?;
+        self.execution.table.note_use(column, Use::Computed);
+        let table = Arc::new((0..=count).map(|_| AtomicU32::new(0)).collect::<Vec<_>>());
+        let work = Work::Report { columns: [self.column, column].into(), few: false };
+        let mut launches = self.execution.run_unordered(&selection, selection.rows_to_test(), &work);
+        while let Some((_, tasks)) = launches.try_next().await? {
+            let (table, keys, map) = (Arc::clone(&table), Arc::clone(keys), Arc::clone(&map));
+            let store = self.read(tasks, Some(column), move |positions, words| {
+                keys.locate(positions);
+                map(words);
+                for (&position, &word) in
+                    positions.iter().zip(&*words).filter(|(position, _)| **position < count as u64)
+                {
+                    table[position as usize].store(word as u32, Ordering::Relaxed);
+                }
+                0
+            });
+            store.await?;
+        }
+        Ok(Vec::from_iter(reclaim(table)?.into_iter().map(AtomicU32::into_inner)).into())
+    }
+}
