@@ -24,13 +24,13 @@ GROUPED = (
 DECOMPOSE = "SELECT sum(host_bytes) FROM bwd_decompose('t') GROUP BY worker"
 
 
-def create(location: str) -> str:
-    return f"CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{location}/'"
-
-
 class Shell:
-    def __init__(self, bwd: Path, folder: str) -> None:
-        self.bwd, self.folder = bwd.resolve(), folder
+    def __init__(self, bwd: Path, folder: str, devices: str) -> None:
+        self.bwd, self.folder, self.devices = bwd.resolve(), folder, devices
+
+    def load(self, location: str) -> list[str]:
+        create = f"CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{location}/'"
+        return [f"SET bwd.devices = '{self.devices}'", create, DECOMPOSE]
 
     def run(self, *arguments: str) -> str:
         return subprocess.check_output([self.bwd, "-q", "--format", "csv", *arguments], cwd=self.folder, text=True)
@@ -41,7 +41,7 @@ class Shell:
         self.run("-b", "1024", "-c", setting, f"COPY ({rows}) TO '{location}/' STORED AS PARQUET")
 
     def medians(self, urls: str, location: str, queries: list[str], repeats: int) -> list[float]:
-        Path(self.folder, "suite.sql").write_text(";\n".join([create(location), DECOMPOSE, *queries]))
+        Path(self.folder, "suite.sql").write_text(";\n".join([*self.load(location), *queries]))
         lines = self.run("--workers", urls, "bench", "suite.sql", "--json", "--repeats", str(repeats)).splitlines()
         return [json.loads(line)["bwd_ms"] for line in lines]
 
@@ -59,11 +59,11 @@ class Shell:
 
 def measure(shell: Shell, urls: str) -> str:
     start = time.perf_counter()
-    report = shell.run("--workers", urls, "-c", create("large"), DECOMPOSE)
+    report = shell.run("--workers", urls, "-c", *shell.load("large"))
     load, shares = time.perf_counter() - start, [int(line) for line in report.splitlines() if line.isdigit()]
     filtered, grouped = shell.medians(urls, "large", [FILTERED, GROUPED], 7)
     [fixed] = shell.medians(urls, "tiny", [FILTERED], 99)
-    plan = shell.run("--workers", urls, "-c", create("large"), DECOMPOSE, f"EXPLAIN ANALYZE {FILTERED}")
+    plan = shell.run("--workers", urls, "-c", *shell.load("large"), f"EXPLAIN ANALYZE {FILTERED}")
     moved = " and ".join(re.findall(r"(?:plan_bytes_sent|bytes_transferred)=\{0:([^}]*)", plan))
     largest = max(shares) / sum(shares)
     return f"{largest:.0%} | {load * 1e3:.0f} | {filtered:.1f} | {grouped:.1f} | {fixed:.2f} | {moved}"
@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument("--bwd", type=Path, default=Path("target/release/bwd"), help="the binary to run")
     parser.add_argument("--scale", type=float, default=30, help="TPC-H's scale factor")
     parser.add_argument("--workers", type=int, default=4, help="the most workers, among which the cores are divided")
+    parser.add_argument("--devices", choices=["none", "auto"], default="none", help="auto makes all share the GPUs")
     arguments = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
     each = max(1, len(cores) // arguments.workers)
@@ -81,7 +82,7 @@ def main() -> None:
     print("| Workers | Largest share | Load | Filtered sum | Grouped | Filtered sum, tiny table | Plans and rows |")
     print("| ---: | ---: | ---: | ---: | ---: | ---: | --- |")
     with tempfile.TemporaryDirectory() as folder:
-        shell = Shell(arguments.bwd, folder)
+        shell = Shell(arguments.bwd, folder, arguments.devices)
         shell.write("large", arguments.scale, 32)
         shell.write("tiny", 0.001, 4)
         for count in (1, arguments.workers):

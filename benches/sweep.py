@@ -32,8 +32,9 @@ def tables(rows: int) -> Iterator[tuple[str, str, str]]:
     yield "100 columns", ", ".join([f"{RANDOM} AS k", *(f"value % {9 + n} AS c{n}" for n in range(97))]), "{}"
 
 
-def statements(rows: int) -> Iterator[str]:
-    for name, columns, value in tables(rows):
+def statements(rows: int, devices: str, chosen: list[str] | None) -> Iterator[str]:
+    yield f"SET bwd.devices = '{devices}'"
+    for name, columns, value in (table for table in tables(rows) if not chosen or table[0] in chosen):
         count = rows // 10 if name == "100 columns" else rows
         yield f"CREATE TABLE t AS SELECT value % 977 AS v, value % 7 AS g, {columns} FROM range({count})"
         yield "SELECT * FROM bwd_decompose('t')"
@@ -55,11 +56,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="+", type=int)
     parser.add_argument("--bwd", default="target/release/bwd", help="the binary to run")
+    parser.add_argument("--devices", choices=["auto", "all", "none"], default="auto")
+    parser.add_argument("--tables", nargs="+", choices=[name for name, _, _ in tables(1)], help="only these")
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     for rows in arguments.rows:
         with tempfile.NamedTemporaryFile("w", suffix=".sql") as suite:
-            print(";\n".join(statements(rows)), file=suite, flush=True)
-            output = subprocess.check_output([arguments.bwd, "bench", suite.name, "--json", "--repeats", "5"])
+            print(";\n".join(statements(rows, arguments.devices, arguments.tables)), file=suite, flush=True)
+            command = [arguments.bwd, "bench", suite.name, "--json", "--repeats", str(arguments.repeats)]
+            output = subprocess.check_output(command)
         results = sorted(map(json.loads, output.splitlines()), key=lambda run: run["stock_ms"] / run["bwd_ms"])
         slower = [run for run in results if run["bwd_ms"] > max(1.1 * run["stock_ms"], run["stock_ms"] + 0.2)]
         middle = results[len(results) // 2]

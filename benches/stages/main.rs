@@ -46,8 +46,7 @@ async fn range_count(context: &SessionContext, low: i32, stage: &str) -> (i64, D
     let frame = context.sql(&query).await.unwrap();
     let (task, plan) = (Arc::new(frame.task_ctx()), frame.create_physical_plan().await.unwrap());
     let count = collect(Arc::clone(&plan), task).await.unwrap()[0].column(0).as_primitive::<Int64Type>().value(0);
-    let time =
-        plan.children()[0].metrics().and_then(|metrics| metrics.sum_by_name(stage)).map_or(0, |time| time.as_usize());
+    let time = plan.metrics().and_then(|metrics| metrics.sum_by_name(stage)).map_or(0, |time| time.as_usize());
     (count, Duration::from_nanos(time as u64))
 }
 

@@ -15,7 +15,7 @@ use super::planes::{LINE_ROWS, Line, prefetch};
 pub(crate) struct LineCodes(pub [u32; LINE_ROWS]);
 
 /// Lines ahead that decoding asks for: hardware prefetchers lose track of 32 streams.
-const LINES_AHEAD: usize = 4;
+pub(crate) const LINES_AHEAD: usize = 4;
 
 /// Sixteen vectors, which fit the registers together with what is made of them.
 type Block<S> = [u32x16<S>; 16];

@@ -29,6 +29,8 @@ const MAX_COPIED_CELLS: usize = 256;
 /// One thread's totals and working memory.
 pub(crate) struct Aggregator {
     program: Arc<Aggregation>,
+    by_popcount: bool,
+    by_masked_passes: bool,
     copies: usize,
     totals: Totals,
     words: Vec<Vec<u64>>,
@@ -40,11 +42,13 @@ pub(crate) struct Aggregator {
 
 impl Aggregator {
     pub fn new(program: &Arc<Aggregation>) -> Self {
-        let few =
-            program.groups > max_masked_groups(program) && program.groups * program.slots.len() <= MAX_COPIED_CELLS;
-        let copies = if few { COPIES } else { 1 };
+        let by_masked_passes = program.groups <= max_masked_groups(program);
+        let copies =
+            if !by_masked_passes && program.groups * program.slots.len() <= MAX_COPIED_CELLS { COPIES } else { 1 };
         Self {
             program: Arc::clone(program),
+            by_popcount: popcount::suffices_for(program),
+            by_masked_passes,
             copies,
             totals: Totals::new(program.groups * copies, program.slots.len()),
             words: vec![Vec::new(); program.nodes.len()],
@@ -62,11 +66,12 @@ impl Aggregator {
         rows: Rows,
     ) {
         if let Rows::Masked(mask) = &rows
-            && popcount::suffices_for(&self.program)
+            && self.by_popcount
         {
             return popcount::add_totals(&self.program, segment, conditions, mask, &mut self.totals.cells);
         }
         // Listed rows are far apart, so more of them are needed to keep memory busy.
+        let rows = rows.for_gathering();
         let limit = if matches!(rows, Rows::Listed(_)) { 4 * VECTOR_ROWS } else { VECTOR_ROWS };
         for rows in rows.split(limit) {
             for (flags, steps) in self.conditions.iter_mut().zip(conditions) {
@@ -122,8 +127,7 @@ impl Aggregator {
     #[simd]
     fn accumulate<S: Simd>(&mut self, _: S, count: usize) {
         let Aggregation { slots, group, groups, .. } = &*self.program;
-        let few_groups =
-            group.filter(|_| *groups <= max_masked_groups(&self.program)).map(|group| &self.words[group][..]);
+        let few_groups = group.filter(|_| self.by_masked_passes).map(|group| &self.words[group][..]);
         let present = few_groups.unwrap_or_default().iter().fold(0u64, |present, group| present | 1 << (group % 64));
         if let (Some(group), None) = (*group, few_groups) {
             self.cells.resize(count, 0);

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use datafusion::arrow::buffer::BooleanBuffer;
+use datafusion::arrow::util::bit_chunk_iterator::BitChunks;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
@@ -10,8 +12,10 @@ use crate::column::{LINE_ROWS, Line, SIMD};
 /// Rows evaluated at a time: a page of each plane, and one bit of a word for each line.
 pub(crate) const TILE_ROWS: usize = 64 * LINE_ROWS;
 
-/// Below one row in this many, picking their bits beats decoding whole lines.
+/// Below one row in this many, a list beats a mask for any purpose.
 const SPARSE: usize = 32;
+/// Below one row in this many, picking their bits beats decoding whole lines.
+const THIN: usize = 7;
 
 /// A bitmap over consecutive lines.
 #[derive(Clone, Debug, Default)]
@@ -47,6 +51,11 @@ impl Mask {
 
     pub fn count(&self) -> usize {
         dispatch!(*SIMD, simd => count_rows(simd, &self.lines))
+    }
+
+    /// Whether `count` rows are fewer than one in `every` of those that it spans.
+    fn has_under_one_in(&self, every: usize, count: usize) -> bool {
+        count * every < self.lines.len().max(1) * LINE_ROWS
     }
 
     /// Combines each word with the same word of `other`.
@@ -95,7 +104,7 @@ fn count_rows<S: Simd>(_: S, lines: &[Line]) -> usize {
     count
 }
 
-/// Chosen rows in ascending order, in the form that is cheaper to gather.
+/// Chosen rows in ascending order.
 #[derive(Clone, Debug)]
 pub(crate) enum Rows {
     Listed(Vec<u32>),
@@ -103,11 +112,16 @@ pub(crate) enum Rows {
 }
 
 impl Rows {
-    /// Adds the rows of `mask` after those in `pieces`, extending the last piece where both are sparse.
+    /// Adds the rows of `mask` after those in `pieces`, extending the last piece where both have the same form.
     pub fn append(pieces: &mut Vec<Self>, mask: Mask) {
         let count = mask.count();
-        if count * SPARSE >= mask.lines.len().max(1) * LINE_ROWS {
-            pieces.push(Self::Masked(mask));
+        if !mask.has_under_one_in(SPARSE, count) {
+            match pieces.last_mut() {
+                Some(Self::Masked(last)) if last.first_line + last.lines.len() == mask.first_line => {
+                    last.lines.extend(mask.lines)
+                }
+                _ => pieces.push(Self::Masked(mask)),
+            }
         } else if let Some(Self::Listed(list)) = pieces.last_mut() {
             mask.append_to(list);
         } else if count > 0 {
@@ -135,16 +149,62 @@ impl Rows {
         }
     }
 
-    /// Cuts the rows into parts of `limit`: exactly for a list, and on average for a mask.
+    /// Keeps the rows whose flags are set.
+    pub fn retain(&mut self, flags: &BooleanBuffer) {
+        let Self::Masked(mask) = self else {
+            let list = self.to_list();
+            return *self = Self::Listed(flags.set_indices().map(|index| list[index]).collect());
+        };
+        let mut done = 0;
+        for word in bytemuck::cast_slice_mut::<_, u64>(&mut mask.lines).iter_mut().filter(|word| **word != 0) {
+            let count = word.count_ones() as usize;
+            let mut kept =
+                BitChunks::new(flags.values(), flags.offset() + done, count).iter_padded().next().unwrap_or(0);
+            done += count;
+            if count == 64 {
+                *word = kept;
+                continue;
+            }
+            let mut rest = std::mem::take(word);
+            while kept != 0 {
+                *word |= rest & rest.wrapping_neg() & (kept & 1).wrapping_neg();
+                (rest, kept) = (rest & (rest - 1), kept >> 1);
+            }
+        }
+    }
+
+    /// The same rows, in the form whose codes are cheaper to read.
+    pub fn for_gathering(self) -> Self {
+        match &self {
+            Self::Masked(mask) if mask.has_under_one_in(THIN, mask.count()) => Self::Listed(self.to_list()),
+            _ => self,
+        }
+    }
+
+    /// Cuts the rows into parts. All but the last of a list have `limit` rows, which is a line at least,
+    /// and those of a mask no more.
     pub fn split(self, limit: usize) -> Vec<Self> {
         match self {
             Self::Listed(list) if list.len() <= limit => vec![Self::Listed(list)],
             Self::Listed(list) => list.chunks(limit).map(|part| Self::Listed(part.to_vec())).collect(),
-            Self::Masked(mask) => {
-                let size = (limit * mask.lines.len() / mask.count().max(1)).max(1);
-                let parts = (mask.first_line..).step_by(size).zip(mask.lines.chunks(size));
-                parts.map(|(first_line, lines)| Self::Masked(Mask { first_line, lines: lines.to_vec() })).collect()
-            }
+            Self::Masked(mask) => dispatch!(*SIMD, simd => split_mask(simd, &mask, limit)),
         }
     }
+}
+
+#[simd]
+fn split_mask<S: Simd>(_: S, mask: &Mask, limit: usize) -> Vec<Rows> {
+    let part = |lines: Range<usize>| {
+        Rows::Masked(Mask { first_line: mask.first_line + lines.start, lines: mask.lines[lines].to_vec() })
+    };
+    let (mut parts, mut start, mut rows) = (Vec::new(), 0, 0);
+    for (index, line) in mask.lines.iter().enumerate() {
+        if rows + line.count() > limit {
+            parts.push(part(start..index));
+            (start, rows) = (index, 0);
+        }
+        rows += line.count();
+    }
+    parts.push(part(start..mask.lines.len()));
+    parts
 }

@@ -5,14 +5,13 @@ use fearless_simd_macros::simd;
 
 use super::SegmentView;
 use super::gather::decode_codes;
-use crate::column::{LINE_ROWS, Line, LineCodes, Planes, prefetch};
+use crate::column::{LINE_ROWS, LINES_AHEAD, Line, LineCodes, Planes, prefetch};
 use crate::program::{Class, Comparison, KeySet, RankSet};
 
 /// With fewer rows than this left in a line, only theirs are tested.
 const FEW_ROWS: usize = LINE_ROWS / 4;
 /// With fewer than this, picking their bits beats decoding the line.
 const VERY_FEW_ROWS: usize = 8;
-const LINES_AHEAD: usize = 4;
 
 /// One column's values in one line.
 struct Values {

@@ -20,6 +20,8 @@ const LANES: usize = 2;
 /// Jobs that are running or queued. Further callers wait their turn.
 const MAX_JOBS: usize = 2 * LANES;
 const JOB_LIMIT: Duration = Duration::from_secs(60);
+/// How long the caller of a device's only job keeps its thread awake. Waking it costs a tenth of a short query.
+const POLL_TIME: Duration = Duration::from_millis(1);
 const EXIT_LIMIT: Duration = Duration::from_secs(10);
 
 /// What a lane gets of a small budget, at least: enough for a few tiles.
@@ -130,7 +132,7 @@ impl Device {
         let runtime = self.runtime().await?;
         self.unless_lost(async {
             let turn = runtime.room.acquire().await.ok()?;
-            let (sender, receiver) = oneshot::channel();
+            let (sender, mut receiver) = oneshot::channel();
             runtime.jobs.lock().push_back(Box::new(move |lane| {
                 if !sender.is_canceled() {
                     let result = self.watched(JOB_LIMIT, || {
@@ -142,6 +144,13 @@ impl Device {
                 drop(turn);
             }));
             runtime.job_added.notify_one();
+            let started = Instant::now();
+            while started.elapsed() < POLL_TIME && runtime.room.available_permits() + 1 == MAX_JOBS {
+                if let Some(result) = receiver.try_recv().ok()? {
+                    return Some(result);
+                }
+                tokio::task::yield_now().await;
+            }
             receiver.await.ok()
         })
         .await

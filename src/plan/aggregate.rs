@@ -4,23 +4,58 @@ use std::fmt::Formatter;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, Statistics};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::explain::Facts;
+use super::dynamic::{DynamicFilters, hinted};
+use super::explain::{Facts, sql};
 use super::filter::Filter;
-use super::operator::{debug_by_name, leaf_methods, properties};
+use super::operator::{Plan, debug_by_name, leaf_methods, properties};
 use super::stream::{Batches, counted};
-use super::translate::{AggregateCall, Function, Grouped, Scope};
+use super::translate::{AggregateCall, Expression, Function, Grouped, Scope, Translated};
 use crate::cpu::Order;
 use crate::program::{Aggregation, Predicate, Totals};
 use crate::table::{Selection, Use, on_pool};
+
+/// The keys and aggregates of a query, over the table's columns and those of any that are joined.
+#[derive(Clone)]
+pub(super) struct Grouping {
+    pub keys: Arc<[Expression]>,
+    pub calls: Arc<[AggregateCall]>,
+}
+
+impl Grouping {
+    /// `rows` is about how many rows are aggregated.
+    pub fn translate(&self, scope: Scope, rows: usize) -> Translated<Grouped> {
+        Grouped::new(scope, &self.keys, &self.calls, rows)
+    }
+
+    /// `dynamic` and what `offered` says of the keys, for an operator that makes `schema` of `rows`.
+    pub fn taking(
+        &self,
+        dynamic: &DynamicFilters,
+        offered: &ChildPushdownResult,
+        rows: &Arc<Filter>,
+        schema: &Schema,
+    ) -> Option<DynamicFilters> {
+        let scope = Scope::of(&rows.execution.snapshot);
+        dynamic.taking(offered, rows, schema, self.keys.iter().map(|key| scope.coded_column(key)))
+    }
+
+    pub fn explain(&self, facts: &mut Facts) {
+        facts.list("keys", self.keys.iter().map(sql));
+        facts.list("aggregates", self.calls.iter().map(|call| call.stock.name()));
+    }
+}
 
 /// Filters, computes and aggregates on codes. Only totals leave a device.
 ///
@@ -32,6 +67,8 @@ use crate::table::{Selection, Use, on_pool};
 pub(super) struct BwdAggregateExec {
     filter: Arc<Filter>,
     grouped: Arc<Grouped>,
+    grouping: Grouping,
+    pub dynamic: DynamicFilters,
     /// Where all aggregates are MIN or MAX of a column, without keys: the orders whose first rows they are.
     extremes: Option<Vec<Order>>,
     properties: Arc<PlanProperties>,
@@ -46,7 +83,13 @@ fn only_counts(program: &Aggregation) -> bool {
 
 impl BwdAggregateExec {
     /// `schema` has the keys and then the aggregates.
-    pub fn new(filter: Arc<Filter>, grouped: Grouped, calls: &[AggregateCall], schema: SchemaRef) -> Self {
+    pub fn new(
+        filter: Arc<Filter>,
+        grouped: Grouped,
+        grouping: Grouping,
+        dynamic: DynamicFilters,
+        schema: SchemaRef,
+    ) -> Self {
         let scope = Scope::of(&filter.execution.snapshot);
         let order = |call: &AggregateCall| {
             let function = Function::of(call.stock.fun())
@@ -58,13 +101,16 @@ impl BwdAggregateExec {
                 nulls_first: false,
             })
         };
-        let extremes = calls.iter().map(order).collect::<Option<_>>().filter(|_| grouped.key_count() == 0);
-        Self { filter, grouped: Arc::new(grouped), extremes, properties: properties(schema, 1) }
+        let extremes = grouping.calls.iter().map(order).collect::<Option<_>>().filter(|_| grouping.keys.is_empty());
+        Self { filter, grouped: Arc::new(grouped), grouping, dynamic, extremes, properties: properties(schema, 1) }
     }
 
     /// The rows to aggregate. For extremes, thresholds leave only candidates.
     async fn selection(&self) -> Result<Selection> {
         let Filter { execution, selection, .. } = &*self.filter;
+        if self.dynamic.are_in_use() {
+            return Ok(self.filter.narrowed(self.dynamic.predicate()));
+        }
         let mut candidates = Vec::new();
         for &order in self.extremes.iter().flatten() {
             let threshold = execution.threshold(selection, order, 1).await?;
@@ -111,7 +157,8 @@ impl BwdAggregateExec {
 impl DisplayAs for BwdAggregateExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut Formatter) -> std::fmt::Result {
         let mut facts = Facts::default();
-        facts.aggregation(&self.schema(), self.grouped.key_count());
+        self.grouping.explain(&mut facts);
+        self.dynamic.explain(&mut facts);
         self.filter.explain(&mut facts);
         let (counts, selection) =
             (self.grouped.programs.iter().all(|program| only_counts(program)), &self.filter.selection);
@@ -121,7 +168,24 @@ impl DisplayAs for BwdAggregateExec {
 }
 
 impl ExecutionPlan for BwdAggregateExec {
-    leaf_methods!(no expressions);
+    leaf_methods!();
+
+    fn apply_expressions(
+        &self,
+        visit: &mut dyn FnMut(&Expression) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        self.dynamic.visit(visit)
+    }
+
+    fn handle_child_pushdown_result(
+        &self,
+        _: FilterPushdownPhase,
+        offered: ChildPushdownResult,
+        _: &ConfigOptions,
+    ) -> Result<FilterPushdownPropagation<Plan>> {
+        let dynamic = self.grouping.taking(&self.dynamic, &offered, &self.filter, &self.schema());
+        Ok(hinted(dynamic.map(|dynamic| Arc::new(Self { dynamic, ..self.clone() }) as _), offered))
+    }
 
     fn name(&self) -> &str {
         "BwdAggregateExec"
@@ -138,7 +202,7 @@ impl ExecutionPlan for BwdAggregateExec {
     }
 
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {
-        let rows = match self.grouped.key_count() {
+        let rows = match self.grouping.keys.len() {
             0 => Precision::Exact(1),
             _ => Precision::Inexact(self.grouped.programs[0].groups.min(self.filter.estimate())),
         };

@@ -2,7 +2,6 @@
 
 use std::fmt::{Display, Formatter, Result};
 
-use datafusion::arrow::datatypes::Schema;
 use datafusion::physical_expr_common::physical_expr::fmt_sql;
 use datafusion::physical_plan::DisplayFormatType;
 
@@ -31,13 +30,6 @@ impl Facts {
         if !items.is_empty() {
             self.add(name, format!("[{}]", items.join(", ")));
         }
-    }
-
-    /// The first `keys` columns of `schema` are keys, and the others aggregates.
-    pub fn aggregation(&mut self, schema: &Schema, keys: usize) {
-        let (keys, aggregates) = schema.fields().split_at(keys);
-        self.list("keys", keys.iter().map(|field| field.name()));
-        self.list("aggregates", aggregates.iter().map(|field| field.name()));
     }
 
     /// Where work on `rows` rows will run or, once it has, where it did.

@@ -10,19 +10,16 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::physical_expr::create_physical_expr;
 
 use super::explain::{Facts, sql};
+use super::leftover::Leftover;
 use super::translate::{Expression, Refusal, Scope, Translated, refuse, translate_filter};
 use crate::program::{MAX_NESTING, Predicate};
 use crate::table::{Execution, Selection};
 
+/// Each may take a sample, and further ones hardly change a plan.
+const MAX_ESTIMATED_LEFTOVERS: usize = 4;
+
 pub(super) fn physical(expr: &Expr, schema: &DFSchema, props: &ExecutionProps) -> Result<Expression> {
     create_physical_expr(expr, schema, props, &PhysicalPlanningContext::default())
-}
-
-#[derive(Clone)]
-pub(super) struct Leftover {
-    pub logical: Expr,
-    pub expr: Expression,
-    pub why: String,
 }
 
 /// The rows that a query wants of a table.
@@ -33,7 +30,7 @@ pub(super) struct Filter {
     translated: Vec<Expression>,
     pub predicate: Predicate,
     pub selection: Selection,
-    pub leftovers: Vec<Leftover>,
+    pub leftovers: Vec<Arc<Leftover>>,
     has_joins: bool,
 }
 
@@ -47,7 +44,7 @@ impl Filter {
                     parts.push(predicate);
                     translated.push(expr);
                 }
-                Err(Refusal(why)) => leftovers.push(Leftover { logical: logical.clone(), expr, why }),
+                Err(Refusal(why)) => leftovers.push(Arc::new(Leftover::new(expr, why, &execution.snapshot.format)?)),
             }
         }
         let predicate = Predicate::all(parts);
@@ -78,7 +75,12 @@ impl Filter {
     pub fn estimate(&self) -> usize {
         let translated =
             (self.execution.snapshot.rows as f64 * self.predicate.selectivity()).min(self.selection.rows() as f64);
-        (translated * if self.leftovers.is_empty() { 1.0 } else { 0.2 }).ceil() as usize
+        let shares = self
+            .leftovers
+            .iter()
+            .take(MAX_ESTIMATED_LEFTOVERS)
+            .map(|leftover| leftover.share(&self.execution.snapshot, &self.selection));
+        (translated * shares.product::<f64>()).ceil() as usize
     }
 
     /// As [`Self::estimate`], but allowing for skew, which makes that far too low.
@@ -89,7 +91,7 @@ impl Filter {
     /// Called when execution starts: enforces `bwd.require_device`, and tells placement of the columns.
     pub fn begin(&self) -> Result<()> {
         self.execution.note_filter(&self.predicate);
-        match (self.execution.devices(usize::MAX), self.leftovers.first()) {
+        match (self.execution.devices(usize::MAX), self.leftovers.first().map(Arc::as_ref)) {
             _ if self.is_empty() => Ok(()),
             (Err(why), _) => self.execution.allow_cpu(&why),
             (_, Some(Leftover { expr, why, .. }))

@@ -12,6 +12,7 @@ mod fetch;
 mod filter;
 mod input;
 mod join;
+mod leftover;
 mod operator;
 mod provider;
 mod rule;

@@ -5,17 +5,20 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
-use super::aggregate::BwdAggregateExec;
+use super::aggregate::{BwdAggregateExec, Grouping};
+use super::dynamic::DynamicFilters;
 use super::input::Input;
 use super::join::{BwdJoinExec, Top};
 use super::operator::Plan;
 use super::scan::BwdScanExec;
 use super::top_k::{BwdTopKExec, MAX_K};
-use super::translate::{AggregateCall, Grouped, Refusal, Scope, Translated, refuse};
+use super::translate::{AggregateCall, Refusal, Scope, Translated, refuse};
 use crate::cpu::Order;
 
 /// It runs before `EnsureRequirements`, while the two halves of an aggregate still touch.
@@ -42,13 +45,19 @@ impl PhysicalOptimizerRule for FuseOperators {
 }
 
 fn fuse_aggregate(plan: &Plan) -> Option<Plan> {
-    let last = plan
+    // A projection that only renames needs no operator, and each one costs every later rule some time.
+    let only_renames = |projection: &&ProjectionExec| {
+        let columns = projection.expr().iter().map(|column| column.expr.downcast_ref::<Column>().map(Column::index));
+        columns.eq((0..projection.input().schema().fields().len()).map(Some))
+    };
+    let aggregate = plan.downcast_ref::<ProjectionExec>().filter(only_renames).map_or(plan, ProjectionExec::input);
+    let last = aggregate
         .downcast_ref::<AggregateExec>()
         .filter(|last| matches!(last.mode(), AggregateMode::Final | AggregateMode::FinalPartitioned))?;
     fuse_partial_aggregate(last.input(), plan)
 }
 
-/// Stands for `plan`, which is the final aggregate over `partial`, or `partial` itself.
+/// Stands for `plan`, which finishes the aggregate that `partial` begins, or is `partial` itself.
 pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan> {
     let first = partial.downcast_ref::<AggregateExec>().filter(|first| *first.mode() == AggregateMode::Partial)?;
     let input = Input::find(first.input(), true)?;
@@ -61,7 +70,7 @@ pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan
         } else if first.limit_options().is_some() {
             return refuse("it stops at its limit");
         }
-        let keys = first.group_expr().expr().iter().map(|(key, _)| input.resolve(key)).collect::<Result<Vec<_>>>()?;
+        let keys = first.group_expr().expr().iter().map(|(key, _)| input.resolve(key)).collect::<Result<_>>()?;
         let calls = first.aggr_expr().iter().zip(first.filter_expr()).map(|(stock, filter)| {
             Ok(AggregateCall {
                 stock: Arc::clone(stock),
@@ -70,13 +79,13 @@ pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan
                 is_partial: Arc::ptr_eq(partial, plan),
             })
         });
-        let calls = calls.collect::<Result<Vec<_>>>()?;
+        let (grouping, dynamic) = (Grouping { keys, calls: calls.collect::<Result<_>>()? }, DynamicFilters::default());
         if !input.dimensions.is_empty() {
-            return BwdJoinExec::plan(plan, input, Top::Aggregate { keys, calls });
+            return BwdJoinExec::plan(plan, input, Top::Aggregate(grouping, dynamic));
         }
         let (filter, scope) = (&scan.filter, Scope::of(&scan.filter.execution.snapshot));
-        let grouped = Grouped::new(scope, &keys, &calls, filter.expected_rows())?;
-        Ok(Arc::new(BwdAggregateExec::new(Arc::clone(filter), grouped, &calls, plan.schema())))
+        let grouped = grouping.translate(scope, filter.expected_rows())?;
+        Ok(Arc::new(BwdAggregateExec::new(Arc::clone(filter), grouped, grouping, dynamic, plan.schema())))
     };
     fused().map_err(|Refusal(why)| scan.stock_aggregate.set(why)).ok()
 }

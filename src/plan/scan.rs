@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
-use datafusion::common::tree_node::{TreeNodeIterator, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{ColumnStatistics, Result, Statistics, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
@@ -14,16 +14,14 @@ use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::{StreamExt, stream};
 
-use super::dynamic::DynamicFilter;
-use super::explain::{Facts, sql};
+use super::dynamic::{DynamicFilters, hinted};
+use super::explain::Facts;
 use super::filter::Filter;
-use super::input::table_column;
 use super::operator::{PARTITION_ROWS, debug_by_name, estimated_bytes, leaf_methods, partitions_for, properties};
 use super::stream::{Batches, Output};
-use super::translate::{Expression, substitute};
+use super::translate::Expression;
 use crate::column::Layout;
 use crate::cpu::TILE_ROWS;
-use crate::program::Predicate;
 use crate::table::{Selection, Snapshot};
 
 /// Selects rows on codes, and decodes the columns of those alone.
@@ -38,8 +36,7 @@ pub(super) struct BwdScanExec {
     pub limit: Option<usize>,
     /// Why the aggregate above it is stock's.
     pub stock_aggregate: OnceLock<String>,
-    /// Those that were offered, confirmed or not.
-    pub dynamic: Vec<Arc<DynamicFilter>>,
+    pub dynamic: DynamicFilters,
     partitions: Arc<OnceLock<Vec<Selection>>>,
     statistics: Arc<OnceLock<Arc<Statistics>>>,
     properties: Arc<PlanProperties>,
@@ -64,7 +61,7 @@ impl BwdScanExec {
             output,
             limit,
             stock_aggregate: OnceLock::new(),
-            dynamic: Vec::new(),
+            dynamic: DynamicFilters::default(),
             partitions: Arc::default(),
             statistics: Arc::default(),
         }
@@ -84,31 +81,15 @@ impl BwdScanExec {
 
     /// This scan with the dynamic filters among those `offered`, if there are any.
     pub fn taking(&self, offered: &ChildPushdownResult) -> Option<Self> {
-        let mut dynamic = self.dynamic.clone();
-        dynamic.extend(
-            offered.parent_filters.iter().filter_map(|offer| DynamicFilter::new(&offer.filter, &self.output.schema)),
-        );
-        (dynamic.len() > self.dynamic.len() && self.limit.is_none()).then(|| Self {
-            dynamic,
-            statistics: Arc::default(),
-            ..self.clone()
-        })
-    }
-
-    /// An expression over the output, in terms of the table's columns.
-    pub fn on_table(&self, expr: &Expression) -> Result<Expression> {
-        let schema = &self.filter.execution.snapshot.format.schema;
-        substitute(expr, |column| table_column(schema, self.output.projection[column]))
+        let columns = self.output.projection.iter().copied().map(Some);
+        let dynamic = self.dynamic.taking(offered, &self.filter, &self.output.schema, columns)?;
+        self.limit.is_none().then(|| Self { dynamic, statistics: Arc::default(), ..self.clone() })
     }
 
     pub fn explain_output(&self, facts: &mut Facts) {
         facts.list("projection", self.output.schema.fields().iter().map(|field| field.name()));
-        facts.list("dynamic_filters", self.dynamic_filters().map(|filter| sql(&filter.expr)));
+        self.dynamic.explain(facts);
         self.stock_aggregate.get().inspect(|why| facts.add("stock_aggregates", format_args!("({why})")));
-    }
-
-    fn dynamic_filters(&self) -> impl Iterator<Item = &Arc<DynamicFilter>> {
-        self.dynamic.iter().filter(|filter| filter.is_confirmed())
     }
 
     fn has_filters(&self) -> bool {
@@ -120,15 +101,10 @@ impl BwdScanExec {
         // A sort's filter improves quickly at first, and then ever more slowly.
         let mut rows = TILE_ROWS / 4;
         let batches = std::iter::from_fn(move || {
-            rows = if self.dynamic_filters().all(|filter| filter.is_complete()) {
-                usize::MAX
-            } else {
-                rows.saturating_mul(4)
-            };
+            rows = if self.dynamic.are_complete() { usize::MAX } else { rows.saturating_mul(4) };
             let stretch = Some(selection.take(rows)).filter(|stretch| !stretch.0.is_empty())?;
             let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
-            let dynamic = self.dynamic_filters().map(|dynamic| dynamic.predicate(&self));
-            let predicate = Predicate::all([filter.predicate.clone()].into_iter().chain(dynamic));
+            let predicate = filter.predicate.clone().and(self.dynamic.predicate());
             Some(self.output.batches(&stretch.rebound(snapshot, &predicate), filter.selection.rows(), false, &context))
         });
         stream::iter(batches).flatten().boxed()
@@ -187,23 +163,20 @@ impl DisplayAs for BwdScanExec {
 impl ExecutionPlan for BwdScanExec {
     leaf_methods!();
 
-    /// A dynamic filter is filled in only if some operator shows it here.
     fn apply_expressions(
         &self,
         visit: &mut dyn FnMut(&Expression) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        self.dynamic.iter().map(|filter| &filter.expr).apply_until_stop(visit)
+        self.dynamic.visit(visit)
     }
 
-    /// Takes dynamic filters as hints, and so reports none as applied.
     fn handle_child_pushdown_result(
         &self,
         _: FilterPushdownPhase,
         offered: ChildPushdownResult,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Arc<dyn ExecutionPlan>>> {
-        let updated_node = self.taking(&offered).map(|scan| Arc::new(scan) as _);
-        Ok(FilterPushdownPropagation { updated_node, ..FilterPushdownPropagation::all_unsupported(offered) })
+        Ok(hinted(self.taking(&offered).map(|scan| Arc::new(scan) as _), offered))
     }
 
     fn name(&self) -> &str {
@@ -222,9 +195,9 @@ impl ExecutionPlan for BwdScanExec {
             .get(partition)
             .cloned()
             .unwrap_or_default();
-        let batches = match self.dynamic_filters().next() {
-            None => self.output.batches(&selection, self.filter.selection.rows_to_test(), false, &context),
-            _ => self.clone().following_dynamic_filters(selection, Arc::clone(&context)),
+        let batches = match self.dynamic.are_in_use() {
+            false => self.output.batches(&selection, self.filter.selection.rows_to_test(), false, &context),
+            true => self.clone().following_dynamic_filters(selection, Arc::clone(&context)),
         };
         Ok(self.output.stream(batches, self.limit, self.has_filters(), partition, &context))
     }

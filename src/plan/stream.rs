@@ -1,13 +1,13 @@
 //! Turns a selection into a stream of batches.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
-use datafusion::arrow::compute::{concat, filter_record_batch};
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
 use datafusion::common::cast::as_boolean_array;
-use datafusion::common::{DFSchema, Result};
-use datafusion::execution::context::ExecutionProps;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
 use datafusion::physical_plan::coop::make_cooperative;
@@ -18,12 +18,14 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::fetch::Fetcher;
-use super::filter::{Filter, physical};
+use super::filter::Filter;
+use super::leftover::{Leftover, evaluate_sparingly, on_columns};
 use super::operator::Plan;
 use super::source::FileReader;
 use super::translate::Expression;
+use crate::column::Segment;
 use crate::cpu::TILE_ROWS;
-use crate::table::{BatchReader, Execution, Selection, Task};
+use crate::table::{BatchReader, Execution, Piece, Selection, Task};
 
 pub(super) type Batches = BoxStream<'static, Result<RecordBatch>>;
 
@@ -33,55 +35,49 @@ pub(super) struct Output {
     pub schema: SchemaRef,
     /// The table's column for each of the output's.
     pub projection: Vec<usize>,
-    /// Reads the projection and then the columns that only leftover filters need.
+    /// Reads the projection and then the columns that only `late_filters` need.
     reader: BatchReader,
     fetcher: Option<Fetcher>,
-    leftovers: Vec<Expression>,
+    /// Leftover filters that run before the projection is decoded.
+    early_filters: Vec<Arc<Leftover>>,
+    /// Those of a scan that fetches from files, which is told all its rows beforehand.
+    late_filters: Vec<Expression>,
     files: Option<FileReader>,
-    props: ExecutionProps,
 }
 
 impl Output {
-    pub fn new(
-        filter: &Filter,
-        projection: Vec<usize>,
-        files: Option<&FileReader>,
-        props: &ExecutionProps,
-    ) -> Result<Self> {
+    pub fn new(filter: &Filter, projection: Vec<usize>, files: Option<&FileReader>) -> Result<Self> {
         let format = &filter.execution.snapshot.format;
         let mut columns = projection.clone();
-        for column in filter.leftovers.iter().flat_map(|leftover| leftover.logical.column_refs()) {
-            let column = format.schema.index_of(&column.name)?;
+        for &column in filter.leftovers.iter().flat_map(|leftover| &leftover.columns) {
             columns.extend((!columns.contains(&column)).then_some(column));
         }
-        let mut leftovers = Vec::new();
-        if !filter.leftovers.is_empty() {
-            let schema = DFSchema::try_from(format.schema.project(&columns)?)?;
-            leftovers = filter
-                .leftovers
-                .iter()
-                .map(|leftover| physical(&leftover.logical, &schema, props))
+        let (mut fetcher, mut early_filters, mut late_filters) = (None, filter.leftovers.clone(), Vec::new());
+        if let Some(files) = files.filter(|_| columns.iter().any(|&column| !format.loaded[column])) {
+            fetcher = Some(Fetcher::new(files, format, &columns)?);
+            late_filters = early_filters
+                .drain(..)
+                .map(|leftover| on_columns(&leftover.expr, format, &columns))
                 .collect::<Result<_>>()?;
+        } else {
+            columns.truncate(projection.len());
         }
-        let fetcher = files
-            .filter(|_| columns.iter().any(|&column| !format.loaded[column]))
-            .map(|files| Fetcher::new(files, format, &columns));
         columns.retain(|&column| format.loaded[column]);
         Ok(Self {
             execution: Arc::clone(&filter.execution),
             schema: Arc::new(format.schema.project(&projection)?),
             projection,
             reader: BatchReader::new(format, columns)?,
-            fetcher: fetcher.transpose()?,
-            leftovers,
+            fetcher,
+            early_filters,
+            late_filters,
             files: files.cloned(),
-            props: props.clone(),
         })
     }
 
     /// The same rows with other columns.
     pub fn projected(&self, filter: &Filter, projection: Vec<usize>) -> Result<Self> {
-        Self::new(filter, projection, self.files.as_ref(), &self.props)
+        Self::new(filter, projection, self.files.as_ref())
     }
 
     /// The matching rows of `selection`, in order. `whole` and `few` are as in [`Execution::select`].
@@ -96,7 +92,9 @@ impl Output {
         let batch_size = context.session_config().batch_size();
         // Fetching opens a file's pages once for all of a segment's rows.
         let together = self.fetcher.is_some();
-        let groups = self.execution.select(selection, whole, self.reader.columns(), few).map_ok(move |tasks| {
+        let columns = self.early_filters.iter().flat_map(|leftover| &leftover.columns).chain(self.reader.columns());
+        let columns = Vec::from_iter(columns.copied().collect::<BTreeSet<_>>());
+        let groups = self.execution.select(selection, whole, &columns, few).map_ok(move |tasks| {
             let mut groups: Vec<Vec<Task>> = Vec::new();
             for task in tasks {
                 match groups.last_mut().filter(|group| together && group[0].part.segment == task.part.segment) {
@@ -126,7 +124,7 @@ impl Output {
         let batches =
             pieces.into_iter().flat_map(move |piece| piece.split(batch_size.max(TILE_ROWS / 4))).map(move |piece| {
                 let _timer = this.execution.metrics.output_time.timer();
-                this.reader.read(&segment.data, &piece).map(|batches| stream::iter(batches).map(Ok))
+                this.decode(&segment.data, piece).map(|batches| stream::iter(batches).map(Ok))
             });
         let batches = stream::iter(batches).try_flatten().boxed();
         Ok(match fetching {
@@ -135,11 +133,23 @@ impl Output {
         })
     }
 
-    /// Applies the leftover filters one at a time, so that each sees only the survivors of the last.
+    /// Leftover filters run one at a time, so that each sees only the survivors of the last.
+    fn decode(&self, segment: &Segment, mut piece: Piece) -> Result<Vec<RecordBatch>> {
+        for leftover in &self.early_filters {
+            let passing = leftover.passing(segment, &piece)?;
+            piece = piece.retain(&passing);
+            if piece.rows.count() == 0 {
+                // Even without rows, a batch lets a dropped query end.
+                return Ok(vec![RecordBatch::new_empty(Arc::clone(&self.schema))]);
+            }
+        }
+        self.reader.read(segment, &piece)
+    }
+
     fn finish(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
-        for (index, leftover) in self.leftovers.iter().enumerate() {
+        for (index, leftover) in self.late_filters.iter().enumerate() {
             let passing = evaluate_sparingly(leftover, &batch)?;
-            if index + 1 == self.leftovers.len() {
+            if index + 1 == self.late_filters.len() {
                 batch = batch.project(&(0..self.projection.len()).collect::<Vec<_>>())?;
             }
             batch = filter_record_batch(&batch, as_boolean_array(&passing)?)?;
@@ -187,19 +197,6 @@ impl Output {
             },
         );
         counted(&self.execution, Arc::clone(&self.schema), batches.boxed(), partition)
-    }
-}
-
-/// Stock skips the right side of AND and OR where a batch's left side allows it, so whether it fails
-/// depends on how rows fall into batches. This fails only if the filter does on a row by itself.
-fn evaluate_sparingly(filter: &Expression, batch: &RecordBatch) -> Result<ArrayRef> {
-    let (rows, half) = (batch.num_rows(), batch.num_rows() / 2);
-    match filter.evaluate(batch) {
-        Err(_) if rows > 1 => {
-            let first = evaluate_sparingly(filter, &batch.slice(0, half))?;
-            Ok(concat(&[&first, &evaluate_sparingly(filter, &batch.slice(half, rows - half))?])?)
-        }
-        result => result?.into_array(rows),
     }
 }
 

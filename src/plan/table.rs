@@ -269,7 +269,7 @@ impl BwdTable {
         props: &ExecutionProps,
     ) -> Result<BwdScanExec> {
         let filter = Filter::new(execution, filters, &self.0.schema, props)?;
-        let output = Output::new(&filter, projection, self.0.files.as_ref().map(|files| &files.reader), props)?;
+        let output = Output::new(&filter, projection, self.0.files.as_ref().map(|files| &files.reader))?;
         Ok(BwdScanExec::new(filter, Arc::new(output), limit))
     }
 

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use datafusion::arrow::buffer::BooleanBuffer;
+
 use super::{Metrics, Part, Snapshot};
 use crate::column::Planes;
 use crate::cpu::{self, Mask, Records, Rows, TILE_ROWS};
@@ -34,10 +36,19 @@ impl Piece {
         cpu::gather_residuals(planes, known, rows, codes);
     }
 
+    /// Keeps the rows whose flags are set.
+    pub fn retain(mut self, flags: &BooleanBuffer) -> Self {
+        self.rows.retain(flags);
+        if let Some((_, _, positions)) = &mut self.gathered {
+            *positions = flags.set_indices().map(|index| positions[index]).collect();
+        }
+        Self { rows: self.rows.for_gathering(), ..self }
+    }
+
     /// See [`Rows::split`].
     pub fn split(self, limit: usize) -> Vec<Self> {
         let Self { rows, gathered } = self;
-        let pieces = rows.split(limit).into_iter().enumerate().map(|(index, rows)| {
+        let pieces = rows.for_gathering().split(limit).into_iter().enumerate().map(|(index, rows)| {
             let positions = |positions: &[u32]| positions[index * limit..][..rows.count()].to_vec();
             Self {
                 gathered: gathered.as_ref().map(|(outcome, span, all)| (Arc::clone(outcome), *span, positions(all))),

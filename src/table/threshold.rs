@@ -122,9 +122,7 @@ impl Execution {
         let rows = |rank: &Option<u64>| counts.get(rank.unwrap_or(null) as usize, 0) as usize;
         let found: Vec<_> = (0..null).map(Some).chain([None]).filter(|rank| rows(rank) > 0).collect();
         let options = SortOptions { descending, nulls_first };
-        // A dictionary with narrow keys may not hold them all at once.
-        let Ok(values) = snapshot.values(column, &found) else { return Ok(None) };
-        let sorted = sort_to_indices(&values, Some(options), Some(k))?;
+        let sorted = sort_to_indices(&snapshot.values(column, &found)?, Some(options), Some(k))?;
         let (sorted, mut seen): (Vec<_>, _) = (sorted.values().iter().map(|&index| found[index as usize]).collect(), 0);
         let last = sorted.iter().position(|rank| {
             seen += rows(rank);

@@ -208,6 +208,7 @@ async fn every_kernel_path_runs() {
             .into(),
         "SELECT v, sum(few * dense) FROM t JOIN d ON many = dense WHERE few < v GROUP BY 1 ORDER BY 1".into(),
         "SELECT sum(v) FROM t JOIN d ON wide = sparse".into(),
+        "SELECT count(*) FROM t WHERE many IN (SELECT many FROM t WHERE a < 9000001)".into(),
     ];
     for split in ["*=64", "a=7, b=3"] {
         text(&context, &format!("SELECT * FROM bwd_decompose('t', '{split}')")).await;

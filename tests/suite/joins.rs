@@ -46,3 +46,48 @@ async fn stocks_join_hands_its_exact_keys_down_to_the_scan() {
     assert!(run.has("BwdKeysExec") && run.explain().contains("dynamic_filters="), "{}", run.explain());
     assert_eq!((run.metric_of("BwdScanExec", "output_rows"), run.metric("device_rows")), (1000, 20_000));
 }
+
+#[tokio::test]
+async fn a_join_hands_its_keys_down_to_an_aggregate() {
+    let groups = "SELECT id, max(a) AS most FROM t GROUP BY id";
+    let run = run(&star().await, &format!("SELECT count(most + kind) FROM d JOIN ({groups}) ON id = k")).await;
+    assert_eq!((run.text().as_str(), run.metric_of("BwdAggregateExec", "output_rows")), ("1000", 1000));
+}
+
+const SNOWFLAKE: &str = "
+    CREATE TABLE line AS SELECT value / 2 * 3 AS sale, value % 7 AS amount FROM range(600000);
+    CREATE TABLE sale AS SELECT value * 7 % 200003 * 9 AS id, value % 5 AS urgency, value * 11 % 30000 AS buyer FROM range(200000);
+    CREATE TABLE buyer AS SELECT value AS id, concat('land ', value % 40) AS land FROM range(29000)";
+
+#[tokio::test(flavor = "multi_thread")]
+async fn decomposed_dimensions_are_indexed_on_the_device() {
+    let (ours, stock) = (session(on_device()), stock());
+    let decompose = ["line", "sale", "buyer"].map(|table| format!("SELECT * FROM bwd_decompose('{table}')")).join(";");
+    // This makes a second segment, so that each reaches half of the keys.
+    let insert = "INSERT INTO line SELECT sale + 900000, amount FROM line";
+    text(&ours, &format!("{SNOWFLAKE}; {decompose}; {insert}")).await;
+    text(&stock, &format!("{SNOWFLAKE}; {insert}")).await;
+    for query in [
+        "SELECT land, sum(amount * buyer), count(*) FILTER (WHERE urgency < 2) FROM line JOIN sale ON sale = sale.id \
+         JOIN buyer ON buyer = buyer.id WHERE land LIKE '%3' AND amount > urgency GROUP BY land ORDER BY land",
+        "SELECT median(sale) FROM line WHERE sale IN (SELECT id FROM sale WHERE buyer NOT IN (SELECT id FROM buyer))",
+        "SELECT count(*) FROM sale WHERE NOT EXISTS (SELECT 1 FROM line WHERE sale = id AND amount = 3)",
+    ] {
+        let run = run(&ours, query).await;
+        assert_eq!(run.text(), text(&stock, query).await, "{query}");
+        let is_on_the_host =
+            ["CPU (", "stock_joins", "HashJoinExec", "detours"].map(|sign| run.explain().contains(sign));
+        assert_eq!((is_on_the_host, run.has("BwdScanExec")), ([false; 4], false), "{}", run.explain());
+    }
+}
+
+#[tokio::test]
+async fn an_index_that_the_memory_pool_refuses_leaves_the_join_to_stock() {
+    let context = session(on_device());
+    let dimension = "CREATE TABLE d AS SELECT value * 200 AS k FROM range(50000); SELECT * FROM bwd_decompose('d')";
+    let scanned = "CREATE TABLE t AS SELECT value * value * 10 + value % 2 AS id FROM range(1000); SELECT * FROM bwd_decompose('t')";
+    text(&context, &format!("{dimension}; {scanned}; SET datafusion.runtime.memory_limit = '1M'")).await;
+    let run = run(&context, "SELECT count(*) FROM t WHERE id IN (SELECT k FROM d)").await;
+    assert_eq!(run.text(), "100");
+    assert!(run.explain().contains("stock_joins="), "{}", run.explain());
+}

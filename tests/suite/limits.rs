@@ -131,3 +131,13 @@ async fn tables_are_charged_to_the_memory_pool() {
     text(&context, "DROP TABLE small").await;
     assert_eq!(runtime.memory_pool.reserved(), 0);
 }
+
+#[tokio::test]
+async fn any_function_of_a_column_with_few_values_runs_on_codes() {
+    let context = session(on_device());
+    let create = "CREATE TABLE t AS SELECT nullif(value % 50, 3) AS few FROM range(20000)";
+    text(&context, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
+    let run = run(&context, "SELECT count(*) FROM t WHERE coalesce(few * few, 1) % 7 = 1").await;
+    assert_eq!((run.text().as_str(), run.metric("device_rows")), ("6000", 20_000));
+    assert!(!run.explain().contains("left_to_stock"), "{}", run.explain());
+}

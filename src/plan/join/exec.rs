@@ -5,7 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::config::ConfigOptions;
+use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DataFusionError, Result, Statistics};
 use datafusion::datasource::memory::MemorySourceConfig;
@@ -22,18 +24,18 @@ use datafusion::physical_plan::metrics::{MetricBuilder, MetricType, MetricsSet};
 use datafusion::physical_plan::spill::get_record_batch_memory_size;
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, execute_stream};
-use futures::future::try_join_all;
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use futures::future::join_all;
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use super::Dimension;
 use super::index::Failure;
 use super::star::{Star, Top};
-use crate::plan::dynamic::ConfirmDynamicFilters;
+use crate::plan::dynamic::{ConfirmDynamicFilters, DynamicFilters, hinted};
 use crate::plan::explain::Facts;
 use crate::plan::input::Input;
 use crate::plan::operator::{Plan, SharedWork, debug_by_name, properties, statistics};
-use crate::plan::scan::BwdScanExec;
 use crate::plan::stream::partition_of;
 use crate::plan::translate::{Expression, Translated};
 
@@ -56,6 +58,8 @@ pub(in crate::plan) struct BwdJoinExec {
     children: Vec<Plan>,
     preparing: OnceLock<Preparing>,
     why_stock: Arc<OnceLock<String>>,
+    /// Those of `stock`. Rules ask for them many times.
+    statistics: OnceLock<Option<Arc<Statistics>>>,
     properties: Arc<PlanProperties>,
 }
 
@@ -65,7 +69,7 @@ impl BwdJoinExec {
     /// Stands for `stock`, which makes `top` of `input`.
     pub fn plan(stock: &Plan, input: Input, top: Top) -> Translated<Plan> {
         let partitions = match &top {
-            Top::Aggregate { .. } => 1,
+            Top::Aggregate(..) => 1,
             Top::Rows(scan) => scan.properties().partitioning.partition_count(),
         };
         let star = Star::new(&input, top.expressions().into_iter());
@@ -77,18 +81,30 @@ impl BwdJoinExec {
             stock: Arc::clone(stock),
             preparing: OnceLock::new(),
             why_stock: Arc::default(),
+            statistics: OnceLock::new(),
             properties: properties(stock.schema(), partitions),
         }))
     }
 
     fn renewed(&self, top: Top, children: Vec<Plan>) -> Plan {
         let (star, stock, properties) = (Arc::clone(&self.star), Arc::clone(&self.stock), Arc::clone(&self.properties));
-        Arc::new(Self { star, top, stock, children, preparing: OnceLock::new(), why_stock: Arc::default(), properties })
+        Arc::new(Self {
+            star,
+            top,
+            stock,
+            children,
+            preparing: OnceLock::new(),
+            why_stock: Arc::default(),
+            statistics: self.statistics.clone(),
+            properties,
+        })
     }
 
-    /// The scan whose rows this yields, unless it aggregates.
-    pub fn scan(&self) -> Option<&BwdScanExec> {
-        if let Top::Rows(scan) = &self.top { Some(scan) } else { None }
+    pub fn dynamic(&self) -> &DynamicFilters {
+        match &self.top {
+            Top::Aggregate(_, dynamic) => dynamic,
+            Top::Rows(scan) => &scan.dynamic,
+        }
     }
 
     fn prepare(&self, context: Arc<TaskContext>) -> Preparing {
@@ -96,16 +112,18 @@ impl BwdJoinExec {
         let (children, why_stock) = (self.children.clone(), Arc::clone(&self.why_stock));
         let prepare = async move {
             let memory = MemoryConsumer::new("BwdJoinExec").register(context.memory_pool());
-            let rows = try_join_all(children.into_iter().map(|child| collect(child, &context, &memory))).await?;
+            let rows = join_all(children.into_iter().map(|child| collect(child, &context, &memory))).await;
             let metrics = MetricBuilder::new(&star.filter.execution.metrics.set).with_type(MetricType::Summary);
-            let (time, started) = (metrics.subset_time("index_time", 0), Instant::now());
-            let index_memory = memory.new_empty();
-            let fused = star.fuse(&top, &rows, stock.schema(), &index_memory).await;
+            let (time, started, index_memory) =
+                (metrics.subset_time("index_time", 0), Instant::now(), memory.new_empty());
+            let fused = match rows.iter().map(Result::as_deref).collect::<Result<Vec<_>, _>>() {
+                Ok(rows) => star.fuse(&top, &rows, stock.schema(), &index_memory).await,
+                Err(_) => Err(Failure("a joined input fails, which they may not need".into())),
+            };
             time.add_elapsed(started);
             match fused {
                 Ok(plan) => Ok((plan, Arc::new(index_memory))),
-                Err(Failure::Failed(error)) => Err(error),
-                Err(Failure::Refused(why)) => {
+                Err(Failure(why)) => {
                     why_stock.get_or_init(|| why);
                     Ok((stock_plan(stock, &star, rows, context.session_config().options())?, Arc::new(memory)))
                 }
@@ -122,15 +140,41 @@ async fn collect(plan: Plan, context: &Arc<TaskContext>, memory: &MemoryReservat
     execute_stream(plan, Arc::clone(context))?.map(charge).try_collect().await
 }
 
+/// An input that fails if it is read. A join with an empty side never reads its other one.
+#[derive(Debug)]
+struct Failing(SchemaRef, Arc<DataFusionError>);
+
+impl PartitionStream for Failing {
+    fn schema(&self) -> &SchemaRef {
+        &self.0
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let batches = stream::iter([Err(DataFusionError::Shared(Arc::clone(&self.1)))]);
+        Box::pin(RecordBatchStreamAdapter::new(Arc::clone(&self.0), batches))
+    }
+}
+
 /// Makes `stock` ready to run on the rows that have been read of its dimensions.
-fn stock_plan(stock: Plan, star: &Star, mut rows: Vec<Vec<RecordBatch>>, config: &ConfigOptions) -> Result<Plan> {
+fn stock_plan(
+    stock: Plan,
+    star: &Star,
+    mut rows: Vec<Result<Vec<RecordBatch>>>,
+    config: &ConfigOptions,
+) -> Result<Plan> {
     let in_memory = |node: Plan| {
         let Some(index) = star.dimensions.iter().filter_map(Dimension::plan).position(|plan| Arc::ptr_eq(plan, &node))
         else {
             return Ok(Transformed::no(node));
         };
-        let source = MemorySourceConfig::try_new_exec(&[std::mem::take(&mut rows[index])], node.schema(), None)?;
-        Ok(Transformed::yes(source as Plan))
+        let source: Plan = match std::mem::replace(&mut rows[index], Ok(Vec::new())) {
+            Ok(batches) => MemorySourceConfig::try_new_exec(&[batches], node.schema(), None)?,
+            Err(error) => {
+                let failing = Arc::new(Failing(node.schema(), Arc::new(error)));
+                Arc::new(StreamingTableExec::try_new(node.schema(), vec![failing], None, [], false, None)?)
+            }
+        };
+        Ok(Transformed::yes(source))
     };
     let rules: [&dyn PhysicalOptimizerRule; 5] = [
         &EnsureRequirements::new(),
@@ -148,7 +192,10 @@ impl DisplayAs for BwdJoinExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut Formatter) -> std::fmt::Result {
         let (mut facts, filter) = (Facts::default(), &self.star.filter);
         match &self.top {
-            Top::Aggregate { keys, .. } => facts.aggregation(&self.schema(), keys.len()),
+            Top::Aggregate(grouping, dynamic) => {
+                grouping.explain(&mut facts);
+                dynamic.explain(&mut facts);
+            }
             Top::Rows(scan) => scan.explain_output(&mut facts),
         }
         self.star.explain(&mut facts);
@@ -183,7 +230,7 @@ impl ExecutionPlan for BwdJoinExec {
         &self,
         visit: &mut dyn FnMut(&Expression) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        self.scan().map_or(Ok(TreeNodeRecursion::Continue), |scan| scan.apply_expressions(visit))
+        self.dynamic().visit(visit)
     }
 
     fn handle_child_pushdown_result(
@@ -192,9 +239,13 @@ impl ExecutionPlan for BwdJoinExec {
         offered: ChildPushdownResult,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Plan>> {
-        let scan = self.scan().and_then(|scan| scan.taking(&offered));
-        let updated_node = scan.map(|scan| self.renewed(Top::Rows(scan), self.children.clone()));
-        Ok(FilterPushdownPropagation { updated_node, ..FilterPushdownPropagation::all_unsupported(offered) })
+        let top = match &self.top {
+            Top::Aggregate(grouping, dynamic) => grouping
+                .taking(dynamic, &offered, &self.star.filter, &self.schema())
+                .map(|dynamic| Top::Aggregate(grouping.clone(), dynamic)),
+            Top::Rows(scan) => scan.taking(&offered).map(Top::Rows),
+        };
+        Ok(hinted(top.map(|top| self.renewed(top, self.children.clone())), offered))
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
@@ -213,12 +264,14 @@ impl ExecutionPlan for BwdJoinExec {
     }
 
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
-        let whole = statistics(&self.stock).filter(|_| args.partition().is_none());
+        if matches!(&self.top, Top::Aggregate(grouping, _) if grouping.keys.is_empty()) {
+            return Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Exact(1))));
+        }
+        let whole =
+            self.statistics.get_or_init(|| statistics(&self.stock)).as_ref().filter(|_| args.partition().is_none());
         Ok(Arc::new(
-            whole.map_or_else(
-                || Statistics::new_unknown(&self.schema()),
-                |whole| Statistics::clone(&whole).to_inexact(),
-            ),
+            whole
+                .map_or_else(|| Statistics::new_unknown(&self.schema()), |whole| Statistics::clone(whole).to_inexact()),
         ))
     }
 }

@@ -21,24 +21,18 @@ use crate::table::{Execution, KeyColumn, RankMap, Selection};
 /// Each costs a pass over its dimension.
 const MAX_TESTS: usize = 64;
 
-pub(super) enum Failure {
-    /// Stock's joins can do it.
-    Refused(String),
-    Failed(DataFusionError),
-}
+/// Why stock's joins take over. They may well succeed where indexing has failed, as on less memory.
+pub(super) struct Failure(pub String);
 
 impl From<Refusal> for Failure {
     fn from(Refusal(why): Refusal) -> Self {
-        Self::Refused(why)
+        Self(why)
     }
 }
 
 impl From<DataFusionError> for Failure {
     fn from(error: DataFusionError) -> Self {
-        match error {
-            DataFusionError::ResourcesExhausted(why) => Self::Refused(why),
-            error => Self::Failed(error),
-        }
+        Self(error.strip_backtrace())
     }
 }
 
@@ -144,7 +138,7 @@ impl<'a> Index<'a> {
         let rows = self.joined_rows(dimension).await?.and(local_filter.clone());
         let (keys, count) = self.key_set(dimension, &rows).await?;
         if *kind == Kind::Inner && keys.count() < count {
-            return Err(Failure::Refused(format!("the key {name} is not unique")));
+            return Err(Failure(format!("the key {name} is not unique")));
         }
         let has_key = self.lower(self.owner(*key), has_key).await?;
         let matched = Predicate::Keys { column: self.local(*key), set: Arc::clone(&keys) }.and(has_key.clone());
@@ -177,9 +171,7 @@ impl<'a> Index<'a> {
         let lowered = async move {
             if let Some(dimension) = self.only_branch(side, predicate) {
                 if self.tests.fetch_add(1, Ordering::Relaxed) >= MAX_TESTS {
-                    return Err(Failure::Refused(format!(
-                        "it has more than {MAX_TESTS} separate tests on joined tables"
-                    )));
+                    return Err(Failure(format!("it has more than {MAX_TESTS} separate tests on joined tables")));
                 }
                 let rows = self.lower(dimension, predicate).await?.and(self.indexed(dimension)?.rows.clone());
                 let (set, _) = self.key_set(dimension, &rows).await?;
@@ -223,7 +215,7 @@ impl<'a> Index<'a> {
         };
         let domain = self.sides[self.owner(column)].execution.snapshot.domain(self.local(column));
         if domain.max_code * scale + offset > u32::MAX.into() {
-            return Err(Failure::Refused("it compares a joined column that spans more than 32 bits".into()));
+            return Err(Failure("it compares a joined column that spans more than 32 bits".into()));
         }
         let map = move |ranks: &mut [u64]| {
             for rank in ranks {

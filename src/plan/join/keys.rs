@@ -22,7 +22,6 @@ use crate::column::{Encoding, codes_of};
 use crate::plan::dynamic::DynamicFilter;
 use crate::plan::explain::{Facts, sql};
 use crate::plan::operator::{Plan, debug_by_name};
-use crate::plan::scan::BwdScanExec;
 use crate::plan::translate::{Expression, Scope};
 use crate::program::{KeyCollector, Predicate};
 use crate::table::{MAX_KEYS, on_pool};
@@ -59,12 +58,12 @@ pub(in crate::plan) struct BwdKeysExec {
 debug_by_name!(BwdKeysExec);
 
 impl BwdKeysExec {
-    /// The build side of `join`, made to tell these scans, which hold its dynamic filter.
-    pub fn on_build_side(join: &HashJoinExec, scans: &[(&BwdScanExec, &Arc<DynamicFilter>)]) -> Result<Plan> {
-        let targets = scans.iter().flat_map(|&(scan, filter)| {
-            let (snapshot, rows) = (&scan.filter.execution.snapshot, scan.filter.estimate());
+    /// The build side of `join`, made to tell the operators that hold these copies of its dynamic filter.
+    pub fn on_build_side(join: &HashJoinExec, held: &[&Arc<DynamicFilter>]) -> Result<Plan> {
+        let targets = held.iter().flat_map(|&filter| {
+            let (snapshot, rows) = (&filter.rows.execution.snapshot, filter.rows.estimate());
             join.on.iter().zip(filter.expr.children()).filter_map(move |((key, _), matched)| {
-                let (column, domain) = Scope::of(snapshot).key_column(&scan.on_table(matched).ok()?).ok()?;
+                let (column, domain) = Scope::of(snapshot).key_column(&filter.on_table(matched)?).ok()?;
                 let target = Target { key: Arc::clone(key), column, domain, rows, filter: Arc::clone(filter) };
                 (rows >= MIN_SCANNED_ROWS).then_some(target)
             })

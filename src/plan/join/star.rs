@@ -15,15 +15,16 @@ use futures::future::{try_join, try_join_all};
 use super::dimension::{Dimension, Kind, SMALL_ROWS, Source};
 use super::index::{Attempt, Index, Link, Side};
 use crate::column::{Encoding, Layout};
-use crate::plan::aggregate::BwdAggregateExec;
+use crate::plan::aggregate::{BwdAggregateExec, Grouping};
+use crate::plan::dynamic::DynamicFilters;
 use crate::plan::explain::{Facts, sql};
 use crate::plan::filter::Filter;
 use crate::plan::input::Input;
 use crate::plan::operator::Plan;
 use crate::plan::scan::BwdScanExec;
 use crate::plan::translate::{
-    AggregateCall, Expression, Grouped, JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, Scope, Translated,
-    looking_up, refuse, translate_filter,
+    Expression, JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, Scope, Translated, looking_up, refuse,
+    translate_filter,
 };
 use crate::program::Predicate;
 use crate::table::{Execution, Format, KeyColumn, Loader, Snapshot};
@@ -31,10 +32,7 @@ use crate::table::{Execution, Format, KeyColumn, Loader, Snapshot};
 /// What becomes of the joined rows.
 #[derive(Clone)]
 pub(in crate::plan) enum Top {
-    Aggregate {
-        keys: Vec<Expression>,
-        calls: Vec<AggregateCall>,
-    },
+    Aggregate(Grouping, DynamicFilters),
     /// Columns of the scanned table alone, as this scan yields them.
     Rows(BwdScanExec),
 }
@@ -49,7 +47,7 @@ impl Top {
     }
 
     pub(super) fn expressions(&self) -> Vec<&Expression> {
-        let Self::Aggregate { keys, calls } = self else { return Vec::new() };
+        let Self::Aggregate(Grouping { keys, calls }, _) = self else { return Vec::new() };
         keys.iter().chain(calls.iter().flat_map(|call| call.arguments.iter().chain(&call.filter))).collect()
     }
 }
@@ -110,8 +108,8 @@ impl Star {
             scope.key_column(key).and(scope.key_column(own_key)).and(conjunction(scope, filters))?;
         }
         conjunction(scope, &self.filters)?;
-        if let Some(Top::Aggregate { keys, calls }) = top {
-            Grouped::new(scope, keys, calls, self.filter.expected_rows())?;
+        if let Some(Top::Aggregate(grouping, _)) = top {
+            grouping.translate(scope, self.filter.expected_rows())?;
         }
         Ok(())
     }
@@ -204,38 +202,38 @@ impl Star {
     pub async fn fuse(
         &self,
         top: &Top,
-        rows: &[Vec<RecordBatch>],
+        rows: &[&[RecordBatch]],
         schema: SchemaRef,
         memory: &MemoryReservation,
     ) -> Attempt<Plan> {
         let (snapshot, mut rows) = (&self.filter.execution.snapshot, rows.iter());
         let opening = self.dimensions.iter().map(|dimension| {
             let batches = dimension.plan().and_then(|_| rows.next());
-            self.open(dimension, batches.map_or(&[], Vec::as_slice), memory)
+            self.open(dimension, batches.copied().unwrap_or_default(), memory)
         });
         let executions = try_join_all(opening).await?;
         let mut joined = self.columns(executions.iter().map(|execution| Arc::clone(&execution.snapshot)));
         let index = self.index(Scope::joined(snapshot, &joined), executions, memory)?;
         let filter = self.filter.joined(index.joined_rows(0).await?)?;
-        let (keys, calls) = match top {
+        let (grouping, dynamic) = match top {
             Top::Rows(scan) => return Ok(Arc::new(scan.with_filter(filter))),
-            Top::Aggregate { keys, calls } => (keys, calls),
+            Top::Aggregate(grouping, dynamic) => (grouping.clone(), dynamic.clone()),
         };
 
         // Group keys come first, since the values that occur decide the size of the table of totals.
         let mut lookups = BTreeMap::new();
-        let plain_keys = keys.iter().filter_map(|key| key.downcast_ref::<Column>()).map(Column::index);
+        let plain_keys = grouping.keys.iter().filter_map(|key| key.downcast_ref::<Column>()).map(Column::index);
         look_up(&index, plain_keys.collect(), true, &mut joined, &mut lookups).await?;
         // A table of totals also spares stock's joins, so it pays for more rows than the joins keep.
         let expected = filter.expected_rows().max(self.filter.expected_rows() / 4);
-        let mut grouped = Grouped::new(Scope::joined(snapshot, &joined), keys, calls, expected)?;
+        let mut grouped = grouping.translate(Scope::joined(snapshot, &joined), expected)?;
         for program in &mut grouped.programs {
             let values = look_up(&index, program.columns().collect(), false, &mut joined, &mut lookups);
             let conditions = try_join_all(program.conditions.iter().map(|condition| index.lower(0, condition)));
             let ((), conditions) = try_join(values, conditions).await?;
             *program = Arc::new(looking_up(program, &lookups, conditions));
         }
-        Ok(Arc::new(BwdAggregateExec::new(Arc::new(filter), grouped, calls, schema)))
+        Ok(Arc::new(BwdAggregateExec::new(Arc::new(filter), grouped, grouping, dynamic, schema)))
     }
 
     pub fn explain(&self, facts: &mut Facts) {

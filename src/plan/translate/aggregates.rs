@@ -317,10 +317,6 @@ impl Grouped {
         Ok(Self { programs, keys, outputs })
     }
 
-    pub fn key_count(&self) -> usize {
-        self.keys.len()
-    }
-
     /// The groups that have rows. Without keys, the one group is there regardless.
     pub fn groups(&self, totals: &[Totals]) -> Vec<usize> {
         let groups = (0..self.programs[0].groups).into_par_iter().with_min_len(Totals::JOB_CELLS);

@@ -20,9 +20,22 @@ const MAX_DEPTH: usize = 64;
 /// Tests of tests are translated for both truth values, so nodes may be visited many times.
 const MAX_VISITS: usize = 1 << 20;
 
+/// Any function of one column is tried on each possible value, if those are this few beside the rows.
+const ROWS_PER_VALUE: usize = 256;
+const MAX_VALUES: usize = 1 << 20;
+
 /// The rows that make `expr` true.
 pub(crate) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Predicate> {
-    let predicate = Logic { scope, visits: Cell::new(0) }.rows(expr, true, 0)?;
+    let logic = Logic { scope, visits: Cell::new(0) };
+    let predicate = logic.rows(expr, true, 0).or_else(|refusal| {
+        let has_few_values = |column: &usize| {
+            scope
+                .domain(*column)
+                .is_ok_and(|domain| domain.max_code < (scope.snapshot.rows / ROWS_PER_VALUE).min(MAX_VALUES) as u64)
+        };
+        let column = scope.only_column(expr).filter(has_few_values);
+        column.and_then(|column| logic.by_dictionary(expr, column, true).ok()).ok_or(refusal)
+    })?;
     if predicate.nesting() > MAX_NESTING {
         return refuse(format!("AND and OR alternate more than {MAX_NESTING} times"));
     }

@@ -28,6 +28,8 @@ struct Join {
     key: Expr,
     own_key: Expr,
     condition: Option<Expr>,
+    /// Joined with the dimension before that is joined itself.
+    nested: Option<Box<Join>>,
 }
 
 impl Join {
@@ -43,6 +45,7 @@ impl Join {
             }
         };
         let (dimension, own_key) = (dimension.alias(&self.name)?, qualified(own_key, || self.name.clone()));
+        let dimension = self.nested.iter().try_fold(dimension, |dimension, nested| nested.apply(dimension, rows))?;
         match self.kind {
             Some(kind) => {
                 let on = [self.key.clone().eq(own_key)].into_iter().chain(self.condition.clone());
@@ -88,14 +91,16 @@ impl Queries<'_> {
         let key = self.over(tables, |_| key);
         let kinds =
             [Some(Inner), Some(Inner), Some(Inner), Some(Inner), Some(LeftSemi), Some(LeftAnti), Some(Left), None];
-        let (kind, both) = (*kinds.choose(self.rng).unwrap(), [&tables[..], std::slice::from_ref(&name)].concat());
+        let mut own_tables = vec![name.clone()];
+        let nested = self.rng.random_bool(0.2).then(|| Box::new(self.join(format!("{name}n"), &mut own_tables)));
+        let (kind, both) = (*kinds.choose(self.rng).unwrap(), [&tables[..], &own_tables].concat());
         let condition = self.rng.random_bool(0.15).then(|| self.over(&both, |queries| queries.predicate(0)));
         if matches!(kind, Some(Inner | Left)) {
             *tables = both;
         }
         let filter = if self.rng.random() { self.predicate(0) } else { lit(true) };
         let keys = if self.rng.random_bool(0.7) { Keys::Unique } else { Keys::FirstRows };
-        Join { name, kind, filter, keys, key, own_key, condition }
+        Join { name, kind, filter, keys, key, own_key, condition, nested }
     }
 
     /// A query with `count` joins, and a description of it.

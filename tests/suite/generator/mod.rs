@@ -97,6 +97,7 @@ fn assert_same(run: &Run, expected: &Run, ordered: bool, case: &str) {
         |run: &Run| run.plan.schema().fields().iter().map(|field| field.data_type().clone()).collect::<Vec<_>>();
     assert_eq!(types(run), types(expected), "{case}");
     assert_eq!(run.metric("fallbacks"), 0, "{case}\n{}", run.explain());
+    assert!(!run.explain().contains("stock_joins=(Internal error"), "{case}\n{}", run.explain());
     if run.explain().contains("it orders floats that may be") {
         // Stock's own MIN or MAX ran, whose result for NaN depends on how rows fall into partitions.
         return;

@@ -1,0 +1,88 @@
+//! The same selections through SQL, the DataFrame API and the bulk API, beside stock DataFusion.
+//!
+//! `BWD_BENCH_ROWS` lists the tables' sizes (default `1000,1000000`), and `BWD_BENCH_DEVICES` names the devices (default `auto`).
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use datafusion::arrow::array::{AsArray, RecordBatch};
+use datafusion::arrow::datatypes::Int64Type;
+use datafusion::common::Result;
+use datafusion::prelude::{SessionConfig, SessionContext, col, lit};
+use datafusion_bwd::{BwdTable, Settings, Split};
+
+/// The values of `k` lie evenly below this prime.
+const KEYS: i32 = 100_003;
+const REPEATS: i32 = 5;
+
+/// The median time in milliseconds, and each run's rows. The bound grows by one with each run.
+async fn time(bound: i32, run: impl AsyncFn(i32) -> Result<usize>) -> Result<(f64, Vec<usize>)> {
+    let (mut times, mut rows) = (Vec::new(), Vec::new());
+    for bound in bound..bound + REPEATS {
+        let started = Instant::now();
+        rows.push(run(bound).await?);
+        times.push(started.elapsed().as_secs_f64() * 1e3);
+    }
+    times.sort_by(f64::total_cmp);
+    Ok((times[times.len() / 2], rows))
+}
+
+fn rows_in(batches: Vec<RecordBatch>) -> usize {
+    batches.iter().map(RecordBatch::num_rows).sum()
+}
+
+async fn by_frame(context: &SessionContext, bound: i32, counts: bool) -> Result<usize> {
+    let frame = context.table("t").await?.filter(col("k").lt(lit(bound)))?;
+    if counts { frame.count().await } else { frame.collect().await.map(rows_in) }
+}
+
+async fn by_sql(context: &SessionContext, bound: i32, counts: bool) -> Result<usize> {
+    let query = format!("SELECT {} FROM t WHERE k < {bound}", if counts { "count(*)" } else { "k, v" });
+    let batches = context.sql(&query).await?.collect().await?;
+    Ok(if counts { batches[0].column(0).as_primitive::<Int64Type>().value(0) as usize } else { rows_in(batches) })
+}
+
+async fn by_table(table: &BwdTable, bound: i32, counts: bool) -> Result<usize> {
+    let filter = col("k").lt(lit(bound));
+    if counts { table.count(filter).await } else { table.select(&["k", "v"], filter).await.map(rows_in) }
+}
+
+async fn measure(rows: usize, settings: &Settings) -> Result<()> {
+    let stock = SessionContext::new();
+    let columns = format!("CAST(value * 2654435761 % {KEYS} AS INT) AS k, CAST(value % 977 AS INT) AS v");
+    stock.sql(&format!("CREATE TABLE t AS SELECT {columns} FROM range({rows})")).await?;
+    let table =
+        BwdTable::from_stream(stock.table("t").await?.execute_stream().await?, &Split::default(), settings.clone())
+            .await?;
+    let ours = SessionContext::new_with_config(SessionConfig::new().with_option_extension(settings.clone()));
+    datafusion_bwd::enable(&ours);
+    ours.register_table("t", Arc::new(table.clone()))?;
+
+    for (name, bound, counts) in [
+        ("Count of half", KEYS / 2, true),
+        ("0.1% of the rows", KEYS / 1000, false),
+        ("10% of the rows", KEYS / 10, false),
+    ] {
+        let runs = [
+            time(bound, async |bound| by_sql(&ours, bound, counts).await).await?,
+            time(bound, async |bound| by_frame(&ours, bound, counts).await).await?,
+            time(bound, async |bound| by_table(&table, bound, counts).await).await?,
+            time(bound, async |bound| by_frame(&stock, bound, counts).await).await?,
+        ];
+        assert!(runs.iter().all(|(_, rows)| *rows == runs[0].1), "the answers differ");
+        println!("| {rows} | {name} | {} |", runs.map(|(time, _)| format!("{time:.2}")).join(" | "));
+    }
+    Ok(())
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let sizes = std::env::var("BWD_BENCH_ROWS").unwrap_or_else(|_| "1000,1000000".into());
+    let settings =
+        Settings::default().with_devices(std::env::var("BWD_BENCH_DEVICES").unwrap_or_else(|_| "auto".into()));
+    println!("| Rows | Query | SQL | DataFrame | Bulk | Stock DataFrame |\n| ---: | --- | ---: | ---: | ---: | ---: |");
+    for rows in sizes.split(',') {
+        measure(rows.parse().expect("BWD_BENCH_ROWS is a list of numbers"), &settings).await?;
+    }
+    Ok(())
+}

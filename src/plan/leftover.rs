@@ -1,0 +1,99 @@
+//! A filter that stock evaluates, on the rows that the others keep.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
+
+use datafusion::arrow::array::{Array, ArrayRef, BooleanBufferBuilder, RecordBatch};
+use datafusion::arrow::buffer::BooleanBuffer;
+use datafusion::arrow::compute::{concat, concat_batches};
+use datafusion::common::Result;
+use datafusion::common::cast::as_boolean_array;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr_common::physical_expr::is_volatile;
+
+use super::translate::{Expression, substitute};
+use crate::column::{LINE_ROWS, Segment};
+use crate::cpu::{Mask, Rows};
+use crate::table::{BatchReader, Format, Piece, Selection, Snapshot};
+
+/// The share of rows that is taken to pass, where no sample says better.
+const GUESSED_SHARE: f64 = 0.2;
+/// On fewer rows, a bad guess costs less than a sample does.
+const MIN_SAMPLED_ROWS: usize = 1 << 17;
+const SAMPLED_LINES: usize = 4;
+
+pub(super) struct Leftover {
+    /// Over all of the table's columns.
+    pub expr: Expression,
+    pub why: String,
+    /// Those that it reads, in order.
+    pub columns: Vec<usize>,
+    /// The same over `columns` alone, and their reader.
+    narrowed: Expression,
+    reader: BatchReader,
+    share: OnceLock<f64>,
+}
+
+/// `expr` over just `columns` of its table.
+pub(super) fn on_columns(expr: &Expression, format: &Format, columns: &[usize]) -> Result<Expression> {
+    let position = |column| columns.iter().position(|&other| other == column).unwrap_or_default();
+    substitute(expr, |column| Arc::new(Column::new(format.schema.field(column).name(), position(column))))
+}
+
+impl Leftover {
+    pub fn new(expr: Expression, why: String, format: &Arc<Format>) -> Result<Self> {
+        let columns = Vec::from_iter(collect_columns(&expr).iter().map(Column::index).collect::<BTreeSet<_>>());
+        let (narrowed, reader) = (on_columns(&expr, format, &columns)?, BatchReader::new(format, columns.clone())?);
+        Ok(Self { expr, why, columns, narrowed, reader, share: OnceLock::new() })
+    }
+
+    /// A flag for each row of `piece`. Fails unless its columns are loaded.
+    pub fn passing(&self, segment: &Segment, piece: &Piece) -> Result<BooleanBuffer> {
+        let mut batches = self.reader.read(segment, piece)?;
+        // Stock compiles a pattern anew for each batch. Joined dictionaries may overflow their keys.
+        if let [first, _, ..] = &batches[..]
+            && let Ok(joined) = concat_batches(first.schema_ref(), &batches)
+        {
+            batches = vec![joined];
+        }
+        let mut flags = BooleanBufferBuilder::new(piece.rows.count());
+        for batch in batches {
+            let passing = evaluate_sparingly(&self.narrowed, &batch)?;
+            let passing = as_boolean_array(&passing)?;
+            flags.append_buffer(
+                &passing.nulls().map_or(passing.values().clone(), |nulls| passing.values() & nulls.inner()),
+            );
+        }
+        Ok(flags.finish())
+    }
+
+    /// About what share of a selection's rows pass. It decides which side of a join is held in memory.
+    pub fn share(&self, snapshot: &Snapshot, selection: &Selection) -> f64 {
+        let sample = || {
+            let (mut passing, mut seen) = (0, 0);
+            for stretch in selection.split(SAMPLED_LINES) {
+                let part = stretch.0.first()?;
+                let rows = Rows::Masked(Mask::full(part.rows.start..part.rows.end.min(part.rows.start + LINE_ROWS)));
+                let flags = self.passing(&snapshot.segments[part.segment].data, &Piece::new(rows)).ok()?;
+                (passing, seen) = (passing + flags.count_set_bits(), seen + flags.len());
+            }
+            Some((passing + 1) as f64 / (seen + 1) as f64)
+        };
+        let is_worthwhile = || selection.rows() >= MIN_SAMPLED_ROWS && !is_volatile(&self.expr);
+        *self.share.get_or_init(|| is_worthwhile().then(sample).flatten().unwrap_or(GUESSED_SHARE))
+    }
+}
+
+/// Stock skips the right side of AND and OR where a batch's left side allows it, so whether it fails
+/// depends on how rows fall into batches. This fails only if the filter does on a row by itself.
+pub(super) fn evaluate_sparingly(filter: &Expression, batch: &RecordBatch) -> Result<ArrayRef> {
+    let (rows, half) = (batch.num_rows(), batch.num_rows() / 2);
+    match filter.evaluate(batch) {
+        Err(_) if rows > 1 => {
+            let first = evaluate_sparingly(filter, &batch.slice(0, half))?;
+            Ok(concat(&[&first, &evaluate_sparingly(filter, &batch.slice(half, rows - half))?])?)
+        }
+        result => result?.into_array(rows),
+    }
+}
