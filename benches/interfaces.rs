@@ -1,9 +1,10 @@
-//! The same selections through SQL, the DataFrame API and the bulk API, beside stock DataFusion.
+//! The same selections through SQL, the DataFrame API and the bulk API, beside stock DataFusion,
+//! and how soon a dropped query stops.
 //!
 //! `BWD_BENCH_ROWS` lists the tables' sizes (default `1000,1000000`), and `BWD_BENCH_DEVICES` names the devices (default `auto`).
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::Int64Type;
@@ -47,7 +48,32 @@ async fn by_table(table: &BwdTable, bound: i32, counts: bool) -> Result<usize> {
     if counts { table.count(filter).await } else { table.select(&["k", "v"], filter).await.map(rows_in) }
 }
 
-async fn measure(rows: usize, settings: &Settings) -> Result<()> {
+fn processor_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a live `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Drops a query that has run for a moment, and returns how much later the process is idle.
+async fn time_to_stop(context: &SessionContext, query: &str) -> Result<Duration> {
+    // Longer than a scheduler's tick, at which other threads' times are counted.
+    const WINDOW: Duration = Duration::from_millis(5);
+    let running = tokio::spawn(context.sql(query).await?.collect());
+    tokio::time::sleep(4 * WINDOW).await;
+    let dropped = Instant::now();
+    running.abort();
+    loop {
+        let (since, before) = (dropped.elapsed(), processor_time());
+        tokio::time::sleep(WINDOW).await;
+        if processor_time() - before < WINDOW / 4 {
+            return Ok(since);
+        }
+    }
+}
+
+/// Prints a table's rows, and returns the session that holds it.
+async fn measure(rows: usize, settings: &Settings) -> Result<SessionContext> {
     let stock = SessionContext::new();
     let columns = format!("CAST(value * 2654435761 % {KEYS} AS INT) AS k, CAST(value % 977 AS INT) AS v");
     stock.sql(&format!("CREATE TABLE t AS SELECT {columns} FROM range({rows})")).await?;
@@ -72,7 +98,7 @@ async fn measure(rows: usize, settings: &Settings) -> Result<()> {
         assert!(runs.iter().all(|(_, rows)| *rows == runs[0].1), "the answers differ");
         println!("| {rows} | {name} | {} |", runs.map(|(time, _)| format!("{time:.2}")).join(" | "));
     }
-    Ok(())
+    Ok(ours)
 }
 
 #[tokio::main]
@@ -81,8 +107,17 @@ async fn main() -> Result<()> {
     let settings =
         Settings::default().with_devices(std::env::var("BWD_BENCH_DEVICES").unwrap_or_else(|_| "auto".into()));
     println!("| Rows | Query | SQL | DataFrame | Bulk | Stock DataFrame |\n| ---: | --- | ---: | ---: | ---: | ---: |");
+    let mut last = SessionContext::new();
     for rows in sizes.split(',') {
-        measure(rows.parse().expect("BWD_BENCH_ROWS is a list of numbers"), &settings).await?;
+        last = measure(rows.parse().expect("BWD_BENCH_ROWS is a list of numbers"), &settings).await?;
+    }
+    for query in [
+        "SELECT k, v FROM t WHERE k > 50000",
+        "SELECT k, max(v * k) FROM t GROUP BY k",
+        "SELECT count(*) FROM t WHERE k % 7 = v % 11",
+        "SELECT sum(v) FROM t WHERE k IN (SELECT k FROM t WHERE v < 500)",
+    ] {
+        println!("{query} stops within {:.0?}", time_to_stop(&last, query).await?);
     }
     Ok(())
 }
