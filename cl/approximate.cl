@@ -16,7 +16,6 @@
 enum { RANGE, SET, COMPARISON, UNKNOWN, OPEN, CLOSE };
 // Step flags. The tie's number lies above them.
 enum { NEGATED = 1, TEST_FIRST = 2, TEST_LAST = 4, FIRST_UNDECIDED = 8, LAST_UNDECIDED = 16, TIE_SHIFT = 5 };
-enum { MANY_TIES = 7 };
 // Launch flags.
 enum { LIST_UNDECIDED = 1, LIST_SURE = 2, KEEP_MASK = 4 };
 

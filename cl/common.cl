@@ -6,8 +6,8 @@
 // Tunables, set for each device by src/device/programs.rs:
 //   GROUP       work items in a group, a power of two from 16 to 128
 //   EACH_ROW    the pragma on loops over a word's 32 rows; unrolled, their codes stay in registers
+// It also defines the constants that the host shares, such as ITEM_ROWS, which is 128.
 
-#define ITEM_ROWS 128
 #define TILE_ROWS (GROUP * ITEM_ROWS)
 #define TILE_WORDS (TILE_ROWS / 32)
 

@@ -28,8 +28,6 @@ typedef struct {
 
 // Scattered reads of global memory take a turn for each cache line, so a work group keeps one
 // set's class table in local memory. The program's first two words say where that is, and its size.
-#define LOCAL_CLASS_WORDS 4096
-
 INLINE void load_classes(local uint *classes, global const uint *program) {
   for (uint i = get_local_id(0); i < program[1]; i += GROUP) classes[i] = program[program[0] + i];
   barrier(CLK_LOCAL_MEM_FENCE);

@@ -1,4 +1,4 @@
-//! The `bwd` binary: DataFusion's SQL shell with decomposed tables, a demo and a benchmark runner.
+//! The `bwd` binary: DataFusion's SQL shell with decomposed tables, a demo, a benchmark runner and a worker.
 
 mod answer;
 mod bench;

@@ -18,7 +18,7 @@ use prost::Message;
 
 use super::request::Request;
 use super::scan::BwdWorkersExec;
-use super::share::BwdShareExec;
+use super::share_exec::BwdShareExec;
 use crate::plan::Plan;
 
 #[derive(Debug)]

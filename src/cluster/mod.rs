@@ -14,7 +14,7 @@ mod planner;
 mod push_down;
 mod request;
 mod scan;
-mod share;
+mod share_exec;
 mod shares;
 mod stage;
 mod table;

@@ -21,7 +21,7 @@ use super::assignment::assign;
 use super::channels::name_of;
 use super::members::task_count;
 use super::request::Request;
-use super::share::BwdShareExec;
+use super::share_exec::BwdShareExec;
 use crate::plan::{Facts, Plan, debug_by_name, leaf_methods, partitions_for, properties, statistics};
 
 /// Becomes one [`BwdShareExec`] for each worker once it is known which are up.

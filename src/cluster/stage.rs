@@ -20,7 +20,7 @@ use datafusion_distributed::{
 };
 use futures::StreamExt;
 
-use super::share::BwdShareExec;
+use super::share_exec::BwdShareExec;
 use crate::plan::Plan;
 
 pub(super) fn prepare(event: WorkerPlanRewriteEvent) -> Result<WorkerPlanRewriteEventResponse> {

@@ -18,6 +18,7 @@ pub(crate) const LINE_ROWS: usize = 512;
 pub(crate) struct Line(pub [u32; 16]);
 
 impl Line {
+    pub const WORDS: usize = LINE_ROWS / 32;
     pub const EMPTY: Self = Self([0; 16]);
     pub const FULL: Self = Self([u32::MAX; 16]);
 
@@ -81,6 +82,11 @@ pub(crate) struct Planes {
 }
 
 impl Planes {
+    /// The size of one plane of this many rows, in 32-bit words.
+    pub fn words_for(rows: usize) -> usize {
+        Self::stride_for(rows) * Line::WORDS
+    }
+
     /// Lines from the start of one plane to the next.
     pub fn stride_for(rows: usize) -> usize {
         let lines = rows.div_ceil(LINE_ROWS);

@@ -32,6 +32,10 @@ pub(crate) enum Column {
 }
 
 impl Column {
+    pub fn as_coded(&self) -> Option<&CodedColumn> {
+        if let Self::Coded(coded) = self { Some(coded) } else { None }
+    }
+
     pub fn host_bytes(&self) -> usize {
         match self {
             Self::Coded(column) => column.planes.bytes() + column.validity.as_ref().map_or(0, Planes::bytes),
@@ -54,7 +58,7 @@ enum Staged {
 
 /// One non-empty batch on its way into a segment.
 pub(crate) struct Lot {
-    pub rows: usize,
+    rows: usize,
     columns: Vec<Staged>,
 }
 
@@ -97,8 +101,8 @@ impl Segment {
         });
         let batch_ends = batch_ends.collect();
         let parts = |column: usize| lots.iter().map(|lot| &lot.columns[column]).collect::<Vec<_>>();
-        let plans: Vec<_> = (0..codecs.len()).map(|column| Plan::new(&parts(column), rows)).collect();
-        let mut storage = Storage::new(plans.iter().flatten().map(Plan::lines).sum());
+        let plans: Vec<_> = (0..codecs.len()).map(|column| PendingColumn::new(&parts(column), rows)).collect();
+        let mut storage = Storage::new(plans.iter().flatten().map(PendingColumn::lines).sum());
         let mut free = storage.lines_mut();
         let jobs: Vec<_> =
             plans.iter().flatten().filter_map(|plan| Some((plan, free.split_off_mut(..plan.lines())?))).collect();
@@ -106,7 +110,7 @@ impl Segment {
 
         let (storage, mut first_line) = (Arc::new(storage), 0);
         let columns = plans.iter().zip(codecs).enumerate().map(|(column, (plan, codec))| {
-            let Some(plan @ &Plan { encoding, null_count, .. }) = plan.as_ref() else {
+            let Some(plan @ &PendingColumn { encoding, null_count, .. }) = plan.as_ref() else {
                 return keep_as_arrow(&parts(column), codec.as_ref());
             };
             let planes = Planes::new(&storage, first_line, rows, encoding.width());
@@ -127,14 +131,14 @@ impl Segment {
 }
 
 /// A column that is about to be decomposed.
-struct Plan<'a> {
+struct PendingColumn<'a> {
     chunks: Vec<&'a Chunk>,
     rows: usize,
     encoding: Encoding,
     null_count: usize,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> PendingColumn<'a> {
     /// `None` where the parts have no common encoding.
     fn new(parts: &[&'a Staged], rows: usize) -> Option<Self> {
         let chunks = parts.iter().map(|part| if let Staged::Chunk(chunk) = part { Some(chunk) } else { None });

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
+use super::gather::rescale;
 use super::{Mask, Rows, SegmentView, evaluate, gather, popcount};
 use crate::column::{LINE_ROWS, SIMD, low_bits};
 use crate::program::{Aggregation, Approximation, Fold, Node, Step, Totals};
@@ -47,7 +48,7 @@ impl Aggregator {
             if !by_masked_passes && program.groups * program.slots.len() <= MAX_COPIED_CELLS { COPIES } else { 1 };
         Self {
             program: Arc::clone(program),
-            by_popcount: popcount::suffices_for(program),
+            by_popcount: program.only_sums_columns() && !program.approximate,
             by_masked_passes,
             copies,
             totals: Totals::new(program.groups * copies, program.slots.len()),
@@ -95,12 +96,7 @@ impl Aggregator {
                         let known = !low_bits(approximations[column].residual_bits());
                         words.iter_mut().for_each(|word| *word &= known);
                     }
-                    let ranks = segment.facts[column].ranks;
-                    if (ranks.step, ranks.base) != (1, 0) {
-                        words
-                            .iter_mut()
-                            .for_each(|word| *word = word.wrapping_mul(ranks.step).wrapping_add(ranks.base as u64));
-                    }
+                    rescale(words, segment.facts[column].on_codes(1, 0));
                 }
                 Node::Constant(value) => words.fill(value),
                 Node::Affine { input, scale: 1, offset } => {

@@ -33,7 +33,7 @@ fn evaluate_tile<S: Simd>(simd: S, steps: &[Step], segment: SegmentView, first_l
             match test {
                 Test::NotNull { column } => {
                     if let Some(validity) = &segment.data.coded(*column).validity {
-                        keep_range(simd, validity, CodeRange { first: 1, last: 1, width: 1 }, first_line, rows);
+                        keep_range(simd, validity, CodeRange::NOT_NULL, first_line, rows);
                     }
                 }
                 Test::Range { column, range } => {

@@ -1,6 +1,7 @@
 //! Finds the rows that sort first by narrowing them down plane by plane.
 
-use super::{Mask, Rows, gather};
+use super::gather::gather_nullable;
+use super::{Mask, Rows};
 use crate::column::{CodedColumn, Line};
 
 /// A sort order on one column.
@@ -44,13 +45,5 @@ pub(crate) fn best_codes(column: &CodedColumn, order: Order, mut mask: Mask, k: 
         }
     }
     best.sort_unstable();
-    let (rows, mut codes, mut valid) = (Rows::Listed(best), Vec::new(), Vec::new());
-    gather(&column.planes, &rows, &mut codes);
-    if let Some(validity) = &column.validity {
-        gather(validity, &rows, &mut valid);
-    }
-    (
-        codes.iter().enumerate().map(|(row, &code)| (valid.get(row) != Some(&0)).then_some(code)).collect(),
-        tied.saturating_sub(k + 32),
-    )
+    (gather_nullable(column, &Rows::Listed(best)), tied.saturating_sub(k + 32))
 }

@@ -1,16 +1,11 @@
 //! Reads the codes of chosen rows out of planes.
 
-use std::sync::Arc;
-
 use fearless_simd::{dispatch, mask32x16, prelude::*, u8x64, u32x16};
 use fearless_simd_macros::simd;
 
 use super::lanes::{append, load_padded};
 use super::{Mask, Rows};
-use crate::column::{
-    CodedColumn, LINE_ROWS, Line, LineCodes, Planes, PlanesWriter, SIMD, Storage, decode_line, prefetch,
-};
-use crate::program::Approximation;
+use crate::column::{CodedColumn, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, prefetch};
 
 /// Lines that are on their way from memory while listed rows are picked out of others.
 const LINES_IN_FLIGHT: usize = 64;
@@ -49,6 +44,24 @@ pub(crate) fn gather(planes: &Planes, rows: &Rows, codes: &mut Vec<u64>) {
             codes.resize(list.len(), 0);
             gather_residuals(planes, 0, list, codes);
         }
+    }
+}
+
+/// The codes of `rows`, with `None` for NULL.
+pub(super) fn gather_nullable(column: &CodedColumn, rows: &Rows) -> Vec<Option<u64>> {
+    let (mut codes, mut valid) = (Vec::new(), Vec::new());
+    gather(&column.planes, rows, &mut codes);
+    column.validity.iter().for_each(|validity| gather(validity, rows, &mut valid));
+    codes.iter().enumerate().map(|(row, &code)| (valid.get(row) != Some(&0)).then_some(code)).collect()
+}
+
+/// Makes `offset + code * scale` of each code, modulo 2^64.
+#[inline(always)]
+pub(super) fn rescale(codes: &mut [u64], (scale, offset): (u64, u64)) {
+    match (scale, offset) {
+        (1, 0) => {}
+        (1, _) => codes.iter_mut().for_each(|code| *code = code.wrapping_add(offset)),
+        _ => codes.iter_mut().for_each(|code| *code = code.wrapping_mul(scale).wrapping_add(offset)),
     }
 }
 
@@ -129,33 +142,4 @@ fn gather_listed<S: Simd>(simd: S, planes: &Planes, from: u32, rows: &[u32], cod
         }
         codes.iter_mut().zip(&picked).for_each(|(code, &bits)| *code = *code << count | u64::from(bits));
     }
-}
-
-/// The codes of about `count` evenly spread rows, less the NULLs.
-pub(crate) fn sample(column: &CodedColumn, rows: usize, count: usize) -> Vec<u64> {
-    let spacing = rows.div_ceil(count);
-    // A fixed spacing would fall in step with periodic data.
-    let jitter = |index: usize| (index as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(24) as usize % spacing;
-    let chosen = Rows::Listed((0..rows / spacing).map(|index| (index * spacing + jitter(index)) as u32).collect());
-    let (mut codes, mut valid) = (Vec::new(), Vec::new());
-    gather(&column.planes, &chosen, &mut codes);
-    if let Some(validity) = &column.validity {
-        gather(validity, &chosen, &mut valid);
-        let mut valid = valid.iter();
-        codes.retain(|_| valid.next() == Some(&1));
-    }
-    codes
-}
-
-/// The planes of each row's bucket number.
-pub(crate) fn sketch_planes(planes: &Planes, rows: usize, approximation: &Approximation) -> Planes {
-    let mut storage = Storage::new(approximation.bits as usize * planes.stride());
-    let mut writer = PlanesWriter::new(storage.lines_mut(), rows);
-    let (mut codes, mut half) = ([0; LINE_ROWS], LineCodes([0; LINE_ROWS]));
-    for (line, start) in (0..rows).step_by(LINE_ROWS).enumerate() {
-        dispatch!(*SIMD, simd => decode_codes(simd, planes, line, &mut half, &mut codes));
-        writer.extend(&codes[..LINE_ROWS.min(rows - start)], |code| approximation.bucket(code));
-    }
-    writer.finish();
-    Planes::new(&Arc::new(storage), 0, rows, approximation.bits)
 }

@@ -8,14 +8,16 @@ mod lanes;
 mod popcount;
 mod refine;
 mod rows;
+mod sketch;
 mod values;
 
 pub(crate) use aggregate::Aggregator;
 pub(crate) use evaluate::evaluate;
 pub(crate) use extremes::{Order, best_codes};
-pub(crate) use gather::{gather, gather_residuals, sample, sketch_planes};
+pub(crate) use gather::{gather, gather_residuals};
 pub(crate) use refine::{MANY_TIES, Records};
 pub(crate) use rows::{Mask, Rows, TILE_ROWS};
+pub(crate) use sketch::{sample, sketch_planes};
 
 use crate::column::Segment;
 use crate::program::ColumnFacts;

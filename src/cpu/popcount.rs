@@ -5,18 +5,9 @@ use fearless_simd_macros::simd;
 
 use super::{Mask, SegmentView, evaluate};
 use crate::column::{Line, SIMD};
-use crate::program::{Aggregation, Fold, Node, Step};
+use crate::program::{Aggregation, Node, Step};
 
-/// Whether [`add_totals`] can run `program`.
-pub(super) fn suffices_for(program: &Aggregation) -> bool {
-    let is_plain = |fold| match fold {
-        Fold::Sum(node) => matches!(program.nodes[node], Node::Rank { .. }),
-        _ => fold == Fold::Count,
-    };
-    program.group.is_none() && !program.approximate && program.slots.iter().all(|slot| is_plain(slot.fold))
-}
-
-/// `conditions` are the program's, bound to the segment.
+/// For a program that only sums columns. `conditions` are its own, bound to the segment.
 pub(super) fn add_totals(
     program: &Aggregation,
     segment: SegmentView,

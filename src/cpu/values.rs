@@ -4,7 +4,7 @@ use fearless_simd::{prelude::*, u8x64};
 use fearless_simd_macros::simd;
 
 use super::SegmentView;
-use super::gather::decode_codes;
+use super::gather::{decode_codes, rescale};
 use crate::column::{LINE_ROWS, LINES_AHEAD, Line, LineCodes, Planes, prefetch};
 use crate::program::{Class, Comparison, KeySet, RankSet};
 
@@ -24,7 +24,7 @@ impl Values {
         Self { values: [0; LINE_ROWS], scratch: LineCodes([0; LINE_ROWS]) }
     }
 
-    /// `code * scale + offset` for the rows of `line` or, unless they are few, for all.
+    /// The codes, rescaled by `meaning`, of the rows of `line` or, unless they are few, of all.
     #[inline(always)]
     fn read<S: Simd>(
         &mut self,
@@ -32,7 +32,7 @@ impl Values {
         planes: &Planes,
         index: usize,
         line: &Line,
-        (scale, offset): (u64, u64),
+        meaning: (u64, u64),
     ) -> &mut [u64] {
         let (count, values, mut next) = (line.count(), &mut self.values, 0);
         if count < VERY_FEW_ROWS {
@@ -52,11 +52,7 @@ impl Values {
             }
         }
         let values = &mut values[..if count < FEW_ROWS { count } else { LINE_ROWS }];
-        match (scale, offset) {
-            (1, 0) => {}
-            (1, _) => values.iter_mut().for_each(|value| *value = value.wrapping_add(offset)),
-            _ => values.iter_mut().for_each(|value| *value = value.wrapping_mul(scale).wrapping_add(offset)),
-        }
+        rescale(values, meaning);
         values
     }
 }
@@ -95,7 +91,8 @@ pub(super) fn keep_members<S: Simd>(
     first_line: usize,
     rows: &mut [Line],
 ) {
-    let (planes, ranks, table) = (&segment.data.coded(column).planes, segment.facts[column].ranks, set.table());
+    let (planes, ranks, table) =
+        (&segment.data.coded(column).planes, segment.facts[column].on_codes(1, 0), set.table());
     let (mut values, mut buckets) = (Values::new(), [0u32; LINE_ROWS]);
     keep_flagged(
         simd,
@@ -103,7 +100,7 @@ pub(super) fn keep_members<S: Simd>(
         rows,
         #[inline(always)]
         |index, line, flags| {
-            let values = values.read(simd, planes, index, line, (ranks.step, ranks.base as u64));
+            let values = values.read(simd, planes, index, line, ranks);
             buckets.iter_mut().zip(&*values).for_each(|(bucket, &value)| *bucket = table.bucket(value) as u32);
             for ((flag, &bucket), &value) in flags.iter_mut().zip(&buckets).zip(&*values) {
                 let class = table.class(bucket);
@@ -126,15 +123,14 @@ pub(super) fn keep_keys<S: Simd>(
     first_line: usize,
     rows: &mut [Line],
 ) {
-    let (planes, ranks, mut values) = (&segment.data.coded(column).planes, segment.facts[column].ranks, Values::new());
+    let (planes, ranks, mut values) =
+        (&segment.data.coded(column).planes, segment.facts[column].on_codes(1, 0), Values::new());
     keep_flagged(
         simd,
         first_line,
         rows,
         #[inline(always)]
-        |index, line, flags| {
-            set.flag_members(values.read(simd, planes, index, line, (ranks.step, ranks.base as u64)), flags)
-        },
+        |index, line, flags| set.flag_members(values.read(simd, planes, index, line, ranks), flags),
     );
 }
 

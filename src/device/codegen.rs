@@ -81,13 +81,7 @@ impl AggregateKernel {
     pub fn new(program: &Arc<Aggregation>, info: &Info, width: impl Fn(usize) -> u32) -> Result<Self> {
         let (mut matrices, mut constants, mut compute, mut fields) =
             (Matrices::default(), Vec::new(), String::new(), 0..);
-        let by_planes = program.group.is_none()
-            && program
-                .nodes
-                .iter()
-                .zip(&program.narrow)
-                .all(|(node, &narrow)| narrow && matches!(node, Node::Rank { .. }))
-            && program.slots.iter().all(|slot| matches!(slot.fold, Fold::Count | Fold::Sum(_)));
+        let by_planes = program.only_sums_columns() && !program.narrow.contains(&false);
         // Each node is a field of its own then.
         let places = program.columns().enumerate().filter(|_| by_planes);
         let places: Vec<_> = places.map(|(field, column)| matrices.place(field, 0, width(column).max(1))).collect();

@@ -6,6 +6,7 @@
 //! program | header | directory | masks | table | bitmaps | records | gathered words
 //! ```
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -117,7 +118,8 @@ impl Device {
 /// The column of each word to gather, and its place in that column.
 fn words_to_gather(spans: &[DeviceSpan], columns: &[usize]) -> Vec<(usize, u32)> {
     let mut words = Vec::new();
-    for &column in columns {
+    // A column that came twice would be read back as its own high word.
+    for &column in BTreeSet::from_iter(columns) {
         let planes =
             spans.iter().map(|span| span.replica.columns[column].approximation.code_planes()).max().unwrap_or(0);
         if words.len() < MAX_GATHERED_WORDS {
@@ -218,7 +220,7 @@ impl Launch {
     fn run(mut self, lane: &mut Lane) -> Result<Outcome> {
         let started = Instant::now();
         let (scratch, kernels) = (lane.scratch()?, &lane.runtime.kernels);
-        let layout = Layout::new(&self, scratch.buffer.words)?;
+        let regions = Regions::new(&self, scratch.buffer.words)?;
         for (at, words) in self.upload.pieces.drain(..) {
             lane.queue.write_later(&scratch.buffer, at, words)?;
         }
@@ -229,13 +231,13 @@ impl Launch {
         let keep = if self.filling.is_some() { KEEP_MASK } else { 0 };
         for list in 0..self.spans_at.len() {
             let flags = keep | if list == 0 { listing } else { 0 };
-            let Layout { records_at, record_room, bitmaps_at, bitmap_room, .. } = layout;
-            let masks_at = layout.masks_at + list * layout.mask_words;
+            let Regions { records_at, record_room, bitmaps_at, bitmap_room, .. } = regions;
+            let masks_at = regions.masks_at + list * regions.mask_words;
             let words = [
                 flags as usize,
                 self.header_at,
                 // A condition matters only where the filter holds.
-                if list == 0 { 0 } else { layout.masks_at },
+                if list == 0 { 0 } else { regions.masks_at },
                 masks_at,
                 self.legend.dense_rows,
                 records_at,
@@ -246,14 +248,14 @@ impl Launch {
             self.enqueue(lane, &scratch, approximate, list, None, &words, &[])?;
         }
         if let Some(filling) = &self.filling {
-            lane.queue.zero(&scratch.buffer, layout.table_at, filling.table_words())?;
+            lane.queue.zero(&scratch.buffer, regions.table_at, filling.table_words())?;
         }
         if let Some(Filling::Totals { kernel, built: Some(built), constants }) = &self.filling {
-            let words = [layout.masks_at, layout.mask_words, layout.table_at, kernel.entries, kernel.copies];
+            let words = [regions.masks_at, regions.mask_words, regions.table_at, kernel.entries, kernel.copies];
             let local_bytes = (kernel.table_words * kernel.copies * 4).max(8);
             self.enqueue(lane, &scratch, built, 0, Some(local_bytes), &words, constants)?;
         } else if let Some(Filling::Bitmap { .. }) = self.filling {
-            self.enqueue(lane, &scratch, &kernels.mark, 0, None, &[layout.masks_at, layout.table_at], &[])?;
+            self.enqueue(lane, &scratch, &kernels.mark, 0, None, &[regions.masks_at, regions.table_at], &[])?;
         }
 
         let read = |at: usize, words: usize| -> Result<HostBuffer> {
@@ -262,22 +264,22 @@ impl Launch {
         };
         let directory = read(self.header_at, HEADER_WORDS + if listing == 0 { 0 } else { 2 * self.tiles })?;
         let (record_count, bitmap_words) = (directory[1] as usize, directory[2] as usize);
-        if record_count > layout.record_room || bitmap_words > layout.bitmap_room {
+        if record_count > regions.record_room || bitmap_words > regions.bitmap_room {
             return Err(DeviceError::TooLarge(
-                record_count.div_ceil(layout.record_room).max(bitmap_words.div_ceil(layout.bitmap_room)),
+                record_count.div_ceil(regions.record_room).max(bitmap_words.div_ceil(regions.bitmap_room)),
             ));
         }
         let device_time = started.elapsed();
         let fields = self.legend.gathered.len();
         if fields > 0 && record_count > 0 {
-            let words = [self.header_at, self.legend.dense_rows, layout.records_at, record_count, fields];
+            let words = [self.header_at, self.legend.dense_rows, regions.records_at, record_count, fields];
             self.enqueue(lane, &scratch, &kernels.gather, 0, None, &words, &[])?;
         }
-        let records = read(layout.records_at, record_count * (1 + fields))?;
-        let bitmaps = read(layout.bitmaps_at, bitmap_words)?;
+        let records = read(regions.records_at, record_count * (1 + fields))?;
+        let bitmaps = read(regions.bitmaps_at, bitmap_words)?;
         let table = self
             .filling
-            .map(|filling| read(layout.table_at, filling.table_words()).map(HostBuffer::shared))
+            .map(|filling| read(regions.table_at, filling.table_words()).map(HostBuffer::shared))
             .transpose()?;
         let words = self.header_at
             + directory.len()
@@ -322,7 +324,7 @@ impl Launch {
             // Each work group of an aggregate clears and adds up a table, so there are fewer.
             let groups = if local_bytes.is_some() { shape.groups / 4 } else { shape.groups };
             // SAFETY: plane offsets come from the replicas in this slab, and cover whole lines of the
-            // spans' rows. `Layout` has checked that every region lies in the scratch buffer, and the
+            // spans' rows. `Regions` has checked that every region lies in the scratch buffer, and the
             // kernel writes records and bitmaps only within the room that it is given, and marks within `Marking::words`.
             unsafe {
                 lane.queue.launch(kernel, &arguments, run.tiles.div_ceil(run.tiles.div_ceil(groups)), shape.group_size)
@@ -335,7 +337,7 @@ impl Launch {
 
 /// Where a launch's regions lie in the scratch buffer, in words.
 #[derive(Clone, Copy)]
-struct Layout {
+struct Regions {
     masks_at: usize,
     /// The size of one mask.
     mask_words: usize,
@@ -347,7 +349,7 @@ struct Layout {
     record_room: usize,
 }
 
-impl Layout {
+impl Regions {
     fn new(launch: &Launch, size: usize) -> Result<Self> {
         let tile_words = launch.legend.tile_rows / 32;
         let mask_words = launch.tiles * tile_words;

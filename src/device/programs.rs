@@ -13,8 +13,10 @@ use super::discovery::Info;
 use super::driver::{Argument, Driver, Kernel, Program};
 use super::program_cache::Entry;
 use super::runtime::Runtime;
+use super::upload::LOCAL_CLASS_WORDS;
 use super::{AggregateKernel, Device, DeviceError, Kind, Result, on_thread};
 use crate::column::SEGMENT_ROWS;
+use crate::cpu::MANY_TIES;
 use crate::program::MAX_NESTING;
 
 const KEYS: &str = include_str!("../../cl/keys.cl");
@@ -37,7 +39,7 @@ const GROUPS_PER_CORE: usize = 4;
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub group_size: usize,
-    /// The most work groups in a launch; each takes every so many tiles.
+    /// The most work groups in a launch; each takes a run of tiles.
     pub groups: usize,
     unroll_rows: bool,
 }
@@ -59,10 +61,16 @@ impl Shape {
     fn definitions(&self) -> String {
         let each_row = if self.unroll_rows { "UNROLL" } else { "_Pragma(\"unroll 1\")" };
         // Binding opens up to four more groups than a predicate has: for NULLs, and for a set's ranges.
-        let (group, depth, row_bits) = (self.group_size, MAX_NESTING + 4, SEGMENT_ROWS.ilog2());
-        format!(
-            "#define GROUP {group}\n#define EACH_ROW {each_row}\n#define MAX_DEPTH {depth}\n#define ROW_BITS {row_bits}\n"
-        )
+        let numbers = [
+            ("GROUP", self.group_size),
+            ("MAX_DEPTH", MAX_NESTING + 4),
+            ("ROW_BITS", SEGMENT_ROWS.ilog2() as usize),
+            ("ITEM_ROWS", ITEM_ROWS),
+            ("LOCAL_CLASS_WORDS", LOCAL_CLASS_WORDS),
+            ("MANY_TIES", MANY_TIES as usize),
+        ];
+        numbers.map(|(name, number)| format!("#define {name} {number}\n")).concat()
+            + &format!("#define EACH_ROW {each_row}\n")
     }
 }
 

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::memory::Allocation;
 use super::{Device, DeviceError, Kind, Result};
-use crate::column::{Column, Planes, Segment};
+use crate::column::{Column, Line, Planes, Segment};
 use crate::cpu;
 use crate::program::Approximation;
 
@@ -57,7 +57,7 @@ impl Replica {
 
 /// A replica's columns, with offsets from its own start, and its size in words.
 fn lay_out(segment: &Segment, bits: &[u32]) -> (Vec<ReplicaColumn>, usize) {
-    let stride = Planes::stride_for(segment.rows) * 16;
+    let stride = Planes::words_for(segment.rows);
     let mut words = 0;
     let columns = segment.columns.iter().zip(bits).map(|(column, &bits)| {
         let granted = granted(column, bits);
@@ -113,7 +113,7 @@ pub(crate) fn replicate(
                     column.planes_at += (end - words) as u32;
                     column.validity_at = column.validity_at.map(|at| at + (end - words) as u32);
                 }
-                let stride = Planes::stride_for(segments[index].rows) as u32 * 16;
+                let stride = Planes::words_for(segments[index].rows) as u32;
                 upload(Arc::clone(&segments[index]), Replica { device, columns, slab: Arc::clone(&slab), stride })
             });
             let replicas = block_on(try_join_all(uploads.collect::<Vec<_>>()))?;
@@ -129,9 +129,9 @@ fn in_place(device: &'static Device, segment: &Segment, bits: &[u32]) -> Result<
     if size_of_val(segment.storage.lines()) as u64 > device.info.max_buffer.min(MAX_SLAB_BYTES) {
         return Err(too_large());
     }
-    let at = |planes: &Planes| planes.first_line() as u32 * 16;
+    let at = |planes: &Planes| (planes.first_line() * Line::WORDS) as u32;
     let columns = segment.columns.iter().zip(bits).map(|(column, &bits)| {
-        let coded = if let Column::Coded(coded) = column { Some(coded) } else { None };
+        let coded = column.as_coded();
         ReplicaColumn {
             approximation: Approximation::leading_bits(bits, coded.map_or(0, |coded| coded.planes.width())),
             granted: granted(column, bits),
@@ -142,7 +142,7 @@ fn in_place(device: &'static Device, segment: &Segment, bits: &[u32]) -> Result<
     });
     let storage = Arc::clone(&segment.storage);
     let slab = Arc::new(block_on(device.submit(move |lane| device.share(&lane.runtime.driver, &storage)))?);
-    Ok(Replica { device, columns: columns.collect(), slab, stride: Planes::stride_for(segment.rows) as u32 * 16 })
+    Ok(Replica { device, columns: columns.collect(), slab, stride: Planes::words_for(segment.rows) as u32 })
 }
 
 fn too_large() -> DeviceError {

@@ -96,9 +96,9 @@ impl Device {
         self.started().is_some()
     }
 
-    /// Whether the device has started and passed its self-test, once that is known.
-    pub async fn is_ready(&'static self) -> bool {
-        self.runtime().await.is_ok()
+    /// A device that fails to start, or fails its self-test, has been given up by then.
+    pub async fn wait_until_started(&'static self) {
+        _ = self.runtime().await;
     }
 
     fn create_runtime(&'static self) -> Result<&'static Runtime> {

@@ -93,8 +93,8 @@ async fn a_device_that_fails_its_self_test_is_not_used() {
         return;
     }
     let (context, expected) = table_and_answers().await;
-    // Three kernels are warmed up first.
-    arm(Some(Fault { call: Call::Launch, skip: 3, hang: false }));
+    // Four kernels are warmed up first.
+    arm(Some(Fault { call: Call::Launch, skip: 4, hang: false }));
     text(&context, DECOMPOSE).await;
     assert_eq!(answers(&context).await, (expected, 0, 0));
     text(&context, "SET bwd.require_device = true").await;

@@ -10,8 +10,8 @@ use crate::column::low_bits;
 use crate::cpu::MANY_TIES;
 use crate::program::{CodeRange, ColumnFacts, Comparison, KeySet, Members, RankSet, Relaxed, Step, Test, Tie};
 
-/// As in `cl/values.cl`.
-const LOCAL_CLASS_WORDS: usize = 4096;
+/// The largest class table that a work group keeps in local memory.
+pub(super) const LOCAL_CLASS_WORDS: usize = 4096;
 /// A table of this size gets a write of its own, straight from where it lies.
 const LARGE_TABLE_BYTES: usize = 64 << 10;
 
@@ -281,7 +281,7 @@ impl<'a> Upload<'a> {
     fn test(&mut self, span: &DeviceSpan, test: &Test, negated: bool, encoded: &mut Encoded) -> Instruction {
         let details = match *test {
             Test::NotNull { column } => {
-                let ones = Relaxed { buckets: CodeRange { first: 1, last: 1, width: 1 }, resume: [None; 2] };
+                let ones = Relaxed { buckets: CodeRange::NOT_NULL, resume: [None; 2] };
                 span.replica.columns[column].validity_at.map(|at| Instruction::range(at, ones, 0))
             }
             Test::Range { column, range } => {

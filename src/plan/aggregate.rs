@@ -19,11 +19,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::dynamic::{DynamicFilters, hinted};
 use super::explain::{Facts, sql};
 use super::filter::Filter;
-use super::operator::{Plan, debug_by_name, leaf_methods, properties};
-use super::stream::{Batches, counted};
+use super::operator::{Batches, Plan, counted, debug_by_name, leaf_methods, properties};
 use super::translate::{AggregateCall, Expression, Function, Grouped, Scope, Translated};
 use crate::cpu::Order;
-use crate::program::{Aggregation, Predicate, Totals};
+use crate::program::{Predicate, Totals};
 use crate::table::{Selection, Use, on_pool};
 
 /// The keys and aggregates of a query, over the table's columns and those of any that are joined.
@@ -76,11 +75,6 @@ pub(super) struct BwdAggregateExec {
 
 debug_by_name!(BwdAggregateExec);
 
-/// Whether a program does no more than count the matching rows.
-fn only_counts(program: &Aggregation) -> bool {
-    program.group.is_none() && program.slots.len() == 1 && program.conditions.is_empty()
-}
-
 impl BwdAggregateExec {
     /// `schema` has the keys and then the aggregates.
     pub fn new(
@@ -125,7 +119,7 @@ impl BwdAggregateExec {
             program.columns().for_each(|column| {
                 execution.table.note_use(column, if self.extremes.is_some() { Use::Filtered } else { Use::Computed })
             });
-            totals.push(if only_counts(program) {
+            totals.push(if program.only_counts() {
                 Totals::of_count(execution.count(&selection, self.filter.selection.rows_to_test()).await?)
             } else {
                 execution.aggregate(&selection, self.filter.selection.rows(), program, Arc::default()).await?
@@ -161,7 +155,7 @@ impl DisplayAs for BwdAggregateExec {
         self.dynamic.explain(&mut facts);
         self.filter.explain(&mut facts);
         let (counts, selection) =
-            (self.grouped.programs.iter().all(|program| only_counts(program)), &self.filter.selection);
+            (self.grouped.programs.iter().all(|program| program.only_counts()), &self.filter.selection);
         facts.place(&self.filter.execution, if counts { selection.rows_to_test() } else { selection.rows() });
         facts.write(self.name(), format, f)
     }

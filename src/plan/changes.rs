@@ -6,12 +6,11 @@ use std::fmt::Formatter;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::array::{Array, BooleanArray, RecordBatch};
+use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::compute::kernels::zip::zip;
 use datafusion::arrow::compute::{filter_record_batch, not};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
-use datafusion::common::cast::as_boolean_array;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, not_impl_err};
 use datafusion::datasource::sink::DataSink;
@@ -21,6 +20,7 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::filter::{Filter, physical};
+use super::leftover::true_rows;
 use super::translate::Expression;
 use super::{BwdTable, Command, Settings, count_batch, count_schema};
 use crate::table::{BatchReader, Execution, Format, Loader, Selection, StoredSegment};
@@ -137,14 +137,12 @@ impl Change {
             let mut chosen = BooleanArray::from(vec![true; batch.num_rows()]);
             for test in &self.tests {
                 let passing = test.evaluate_selection(&batch, &chosen)?.into_array(batch.num_rows())?;
-                let passing = as_boolean_array(&passing)?;
-                let both = chosen.values() & passing.values();
-                chosen = passing.nulls().map_or_else(|| both.clone(), |nulls| &both & nulls.inner()).into();
+                chosen = (chosen.values() & &true_rows(&passing)?).into();
             }
             count += chosen.true_count();
             loader.push(self.apply(batch, &chosen)?, None).await?;
         }
-        Ok((loader.finish().await?.into_iter().map(Arc::new).collect(), count))
+        Ok((loader.finish().await?, count))
     }
 
     fn apply(&self, batch: RecordBatch, chosen: &BooleanArray) -> Result<RecordBatch> {

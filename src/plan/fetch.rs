@@ -10,8 +10,8 @@ use datafusion::execution::TaskContext;
 use datafusion::parquet::arrow::arrow_reader::RowSelection;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::operator::Batches;
 use super::source::{FileReader, FileRows};
-use super::stream::Batches;
 use crate::table::{Format, Piece, StoredSegment};
 
 #[derive(Clone)]

@@ -11,8 +11,8 @@ use datafusion::physical_expr::create_physical_expr;
 
 use super::explain::{Facts, sql};
 use super::leftover::Leftover;
-use super::translate::{Expression, Refusal, Scope, Translated, refuse, translate_filter};
-use crate::program::{MAX_NESTING, Predicate};
+use super::translate::{Expression, Refusal, Scope, Translated, check_nesting, translate_filter};
+use crate::program::Predicate;
 use crate::table::{Execution, Selection};
 
 /// Each may take a sample, and further ones hardly change a plan.
@@ -58,9 +58,7 @@ impl Filter {
 
     /// This filter and what the table's joins ask of its rows.
     pub fn joined(&self, joins: Predicate) -> Translated<Self> {
-        if joins.nesting() > MAX_NESTING {
-            return refuse("a condition is nested too deeply");
-        }
+        check_nesting(&joins)?;
         let predicate = self.predicate.clone().and(joins);
         let selection = Selection::new(&self.execution.snapshot, &predicate);
         Ok(Self { predicate, selection, has_joins: true, ..self.clone() })
@@ -83,9 +81,9 @@ impl Filter {
         (translated * shares.product::<f64>()).ceil() as usize
     }
 
-    /// As [`Self::estimate`], but allowing for skew, which makes that far too low.
+    /// As [`Self::estimate`], but allowing for skew.
     pub fn expected_rows(&self) -> usize {
-        self.estimate().max(self.selection.rows() / 32)
+        self.selection.allowing_for_skew(self.estimate())
     }
 
     /// Called when execution starts: enforces `bwd.require_device`, and tells placement of the columns.

@@ -59,11 +59,7 @@ impl Leftover {
         }
         let mut flags = BooleanBufferBuilder::new(piece.rows.count());
         for batch in batches {
-            let passing = evaluate_sparingly(&self.narrowed, &batch)?;
-            let passing = as_boolean_array(&passing)?;
-            flags.append_buffer(
-                &passing.nulls().map_or(passing.values().clone(), |nulls| passing.values() & nulls.inner()),
-            );
+            flags.append_buffer(&true_rows(&evaluate_sparingly(&self.narrowed, &batch)?)?);
         }
         Ok(flags.finish())
     }
@@ -96,4 +92,10 @@ pub(super) fn evaluate_sparingly(filter: &Expression, batch: &RecordBatch) -> Re
         }
         result => result?.into_array(rows),
     }
+}
+
+/// Where a filter's results are true, and so not NULL.
+pub(super) fn true_rows(results: &ArrayRef) -> Result<BooleanBuffer> {
+    let results = as_boolean_array(results)?;
+    Ok(results.nulls().map_or(results.values().clone(), |nulls| results.values() & nulls.inner()))
 }

@@ -3,8 +3,10 @@
 mod aggregate;
 mod balance;
 mod bounds;
+mod bulk;
 mod changes;
 mod command;
+mod confirm;
 mod describe;
 mod dynamic;
 mod explain;
@@ -30,9 +32,9 @@ mod translate;
 pub(crate) use balance::BalanceFilters;
 pub(crate) use bounds::{bounds, bounds_schema};
 pub(crate) use command::{Command, count_batch, count_schema};
+pub(crate) use confirm::ConfirmDynamicFilters;
 pub use describe::missing_gpu_advice;
 pub(crate) use describe::{columns_schema, describe_devices, devices_schema};
-pub(crate) use dynamic::ConfirmDynamicFilters;
 pub(crate) use operator::{Plan, debug_by_name};
 pub(crate) use provider::needs_planner;
 pub(crate) use rule::FuseOperators;
@@ -43,9 +45,8 @@ pub use table::BwdTable;
 #[cfg(feature = "cluster")]
 pub(crate) use {
     explain::Facts,
-    operator::{SharedWork, estimated_bytes, leaf_methods, partitions_for, properties, statistics},
+    operator::{SharedWork, estimated_bytes, leaf_methods, partition_of, partitions_for, properties, statistics},
     provider::push_down,
     share::fuse_on_share,
     source::listing::{Listing, local_path},
-    stream::partition_of,
 };

@@ -2,16 +2,27 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::stats::Precision;
-use datafusion::common::{DataFusionError, Statistics};
+use datafusion::common::{DataFusionError, Result, Statistics};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::EquivalenceProperties;
+use datafusion::physical_plan::coop::make_cooperative;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
+use datafusion::physical_plan::metrics::BaselineMetrics;
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
-use datafusion::physical_plan::{ExecutionPlan, Partitioning, PlanProperties};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties, execute_stream};
 use futures::future::{BoxFuture, Shared};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::table::Execution;
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
+
+pub(super) type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 /// Work that all of an operator's partitions wait for.
 pub(crate) type SharedWork<T> = Shared<BoxFuture<'static, Result<T, Arc<DataFusionError>>>>;
@@ -40,6 +51,40 @@ pub(crate) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProper
         Boundedness::Bounded,
     );
     Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
+}
+
+/// One of the `count` partitions of an operator that only makes the `plan` for its work when it runs.
+pub(crate) fn partition_of(
+    plan: Plan,
+    partition: usize,
+    count: usize,
+    schema: SchemaRef,
+    context: Arc<TaskContext>,
+) -> Result<Batches> {
+    let own = (partition..plan.output_partitioning().partition_count()).step_by(count);
+    let streams: Vec<_> = match count {
+        1 => vec![execute_stream(plan, context)?],
+        _ => own.map(|partition| plan.execute(partition, Arc::clone(&context))).collect::<Result<_>>()?,
+    };
+    let batches = stream::select_all(streams).map(move |batch| {
+        // The plan's columns may have other names, or be nullable.
+        let (_, columns, rows) = batch?.into_parts();
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        Ok(RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &options)?)
+    });
+    Ok(batches.boxed())
+}
+
+/// Counts an operator's output in its metrics, and lets other tasks run between batches.
+pub(super) fn counted(
+    execution: &Execution,
+    schema: SchemaRef,
+    batches: Batches,
+    partition: usize,
+) -> SendableRecordBatchStream {
+    let metrics = BaselineMetrics::new(&execution.metrics.set, partition);
+    let batches = batches.inspect_ok(move |batch| metrics.record_output(batch.num_rows()));
+    make_cooperative(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
 }
 
 /// The methods of an `ExecutionPlan` that has no input.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::projection::ProjectionExec;
@@ -18,7 +17,7 @@ use super::join::{BwdJoinExec, Top};
 use super::operator::Plan;
 use super::scan::BwdScanExec;
 use super::top_k::{BwdTopKExec, MAX_K};
-use super::translate::{AggregateCall, Refusal, Scope, Translated, refuse};
+use super::translate::{AggregateCall, Refusal, Scope, Translated, column_of, refuse};
 use crate::cpu::Order;
 
 /// It runs before `EnsureRequirements`, while the two halves of an aggregate still touch.
@@ -47,7 +46,7 @@ impl PhysicalOptimizerRule for FuseOperators {
 fn fuse_aggregate(plan: &Plan) -> Option<Plan> {
     // A projection that only renames needs no operator, and each one costs every later rule some time.
     let only_renames = |projection: &&ProjectionExec| {
-        let columns = projection.expr().iter().map(|column| column.expr.downcast_ref::<Column>().map(Column::index));
+        let columns = projection.expr().iter().map(|column| column_of(&column.expr));
         columns.eq((0..projection.input().schema().fields().len()).map(Some))
     };
     let aggregate = plan.downcast_ref::<ProjectionExec>().filter(only_renames).map_or(plan, ProjectionExec::input);

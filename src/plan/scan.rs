@@ -17,8 +17,10 @@ use futures::{StreamExt, stream};
 use super::dynamic::{DynamicFilters, hinted};
 use super::explain::Facts;
 use super::filter::Filter;
-use super::operator::{PARTITION_ROWS, debug_by_name, estimated_bytes, leaf_methods, partitions_for, properties};
-use super::stream::{Batches, Output};
+use super::operator::{
+    Batches, PARTITION_ROWS, debug_by_name, estimated_bytes, leaf_methods, partitions_for, properties,
+};
+use super::stream::Output;
 use super::translate::Expression;
 use crate::column::Layout;
 use crate::cpu::TILE_ROWS;
@@ -27,7 +29,7 @@ use crate::table::{Selection, Snapshot};
 /// Selects rows on codes, and decodes the columns of those alone.
 ///
 /// ```text
-/// segment bounds -> approximate (device, or CPU) -> refine -> gather -> leftover filters -> limit
+/// segment bounds -> approximate (device, or CPU) -> refine -> leftover filters -> gather -> limit
 /// ```
 #[derive(Clone)]
 pub(super) struct BwdScanExec {

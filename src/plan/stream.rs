@@ -1,33 +1,25 @@
 //! Turns a selection into a stream of batches.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
-use datafusion::physical_plan::coop::make_cooperative;
-use datafusion::physical_plan::metrics::BaselineMetrics;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{ExecutionPlanProperties, execute_stream};
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::fetch::Fetcher;
 use super::filter::Filter;
 use super::leftover::{Leftover, evaluate_sparingly, on_columns};
-use super::operator::Plan;
+use super::operator::{Batches, counted};
 use super::source::FileReader;
 use super::translate::Expression;
 use crate::column::Segment;
 use crate::cpu::TILE_ROWS;
 use crate::table::{BatchReader, Execution, Piece, Selection, Task};
-
-pub(super) type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 /// Makes the batches of a scan.
 pub(super) struct Output {
@@ -93,7 +85,7 @@ impl Output {
         // Fetching opens a file's pages once for all of a segment's rows.
         let together = self.fetcher.is_some();
         let columns = self.early_filters.iter().flat_map(|leftover| &leftover.columns).chain(self.reader.columns());
-        let columns = Vec::from_iter(columns.copied().collect::<BTreeSet<_>>());
+        let columns = Vec::from_iter(columns.copied());
         let groups = self.execution.select(selection, whole, &columns, few).map_ok(move |tasks| {
             let mut groups: Vec<Vec<Task>> = Vec::new();
             for task in tasks {
@@ -198,38 +190,4 @@ impl Output {
         );
         counted(&self.execution, Arc::clone(&self.schema), batches.boxed(), partition)
     }
-}
-
-/// One of the `count` partitions of an operator that only makes the `plan` for its work when it runs.
-pub(crate) fn partition_of(
-    plan: Plan,
-    partition: usize,
-    count: usize,
-    schema: SchemaRef,
-    context: Arc<TaskContext>,
-) -> Result<Batches> {
-    let own = (partition..plan.output_partitioning().partition_count()).step_by(count);
-    let streams: Vec<_> = match count {
-        1 => vec![execute_stream(plan, context)?],
-        _ => own.map(|partition| plan.execute(partition, Arc::clone(&context))).collect::<Result<_>>()?,
-    };
-    let batches = stream::select_all(streams).map(move |batch| {
-        // The plan's columns may have other names, or be nullable.
-        let (_, columns, rows) = batch?.into_parts();
-        let options = RecordBatchOptions::new().with_row_count(Some(rows));
-        Ok(RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &options)?)
-    });
-    Ok(batches.boxed())
-}
-
-/// Counts an operator's output in its metrics, and lets other tasks run between batches.
-pub(super) fn counted(
-    execution: &Execution,
-    schema: SchemaRef,
-    batches: Batches,
-    partition: usize,
-) -> SendableRecordBatchStream {
-    let metrics = BaselineMetrics::new(&execution.metrics.set, partition);
-    let batches = batches.inspect_ok(move |batch| metrics.record_output(batch.num_rows()));
-    make_cooperative(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
 }

@@ -14,9 +14,9 @@ use tokio::sync::OnceCell;
 
 use super::explain::Facts;
 use super::filter::Filter;
-use super::operator::{debug_by_name, leaf_methods, properties};
+use super::operator::{Batches, debug_by_name, leaf_methods, properties};
 use super::scan::{BwdScanExec, partition_count};
-use super::stream::{Batches, Output};
+use super::stream::Output;
 use crate::cpu::Order;
 use crate::program::Predicate;
 use crate::table::{Selection, Use};

@@ -160,6 +160,18 @@ impl Aggregation {
         }
     }
 
+    /// Whether it does no more than count the matching rows.
+    pub fn only_counts(&self) -> bool {
+        self.group.is_none() && self.slots.len() == 1 && self.conditions.is_empty()
+    }
+
+    /// Whether it only counts rows and sums plain columns, in one group, which counting the planes' bits can do.
+    pub fn only_sums_columns(&self) -> bool {
+        self.group.is_none()
+            && self.nodes.iter().all(|node| matches!(node, Node::Rank { .. }))
+            && self.slots.iter().all(|slot| matches!(slot.fold, Fold::Count | Fold::Sum(_)))
+    }
+
     /// The nodes that slots fold, and that of the group.
     pub fn results_mut(&mut self) -> impl Iterator<Item = &mut NodeId> {
         self.slots.iter_mut().filter_map(|slot| slot.fold.input_mut()).chain(&mut self.group)

@@ -5,6 +5,7 @@
 
 mod aggregation;
 mod approximation;
+mod key_collector;
 mod key_set;
 mod predicate;
 mod rank_set;
@@ -12,7 +13,8 @@ mod steps;
 
 pub(crate) use aggregation::{Aggregation, Fold, Node, NodeId, Operator, Slot, Totals};
 pub(crate) use approximation::{Approximation, Relaxed, Tie};
-pub(crate) use key_set::{KeyCollector, KeySet, Members};
+pub(crate) use key_collector::KeyCollector;
+pub(crate) use key_set::{KeySet, Members};
 pub(crate) use predicate::{Comparison, MAX_NESTING, Operand, Predicate};
 pub(crate) use rank_set::{Class, RankSet};
 pub(crate) use steps::{CodeRange, ColumnFacts, Nulls, Rounding, Step, Test, bind, compare_plane};

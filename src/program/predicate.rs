@@ -103,7 +103,7 @@ impl Predicate {
         }
     }
 
-    /// How many tests it has.
+    /// How many columns its tests read.
     pub fn size(&self) -> usize {
         let mut size = 0;
         self.for_each_column(&mut |_| size += 1);

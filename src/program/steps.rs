@@ -49,6 +49,9 @@ pub(crate) struct CodeRange {
 }
 
 impl CodeRange {
+    /// On the plane of a column's NULLs.
+    pub const NOT_NULL: Self = Self { first: 1, last: 1, width: 1 };
+
     /// How many leading planes can still put a row below `first`, and how many above `last`.
     pub fn deciding_planes(&self) -> [u32; 2] {
         [self.first.trailing_zeros(), self.last.trailing_ones()].map(|trailing| self.width.saturating_sub(trailing))

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::common::config::CatalogOptions;
 use datafusion::common::{Result, TableReference, exec_err, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::TableType;
@@ -26,9 +27,16 @@ pub(super) async fn decompose(
     replacements.forget_unused();
     table.refresh(None).await?;
     let full = reference.resolve(&options.catalog.default_catalog, &options.catalog.default_schema);
-    let is_default =
-        *full.catalog == *options.catalog.default_catalog && *full.schema == *options.catalog.default_schema;
-    table.describe(&if is_default { full.table.to_string() } else { full.to_string() }, state).await
+    table.describe(&shown_name([&full.catalog, &full.schema, &full.table], &options.catalog), state).await
+}
+
+/// A table's name in reports, from its catalog's, its schema's and its own.
+pub(super) fn shown_name(parts @ [catalog, schema, table]: [&str; 3], defaults: &CatalogOptions) -> String {
+    if catalog == defaults.default_catalog && schema == defaults.default_schema {
+        table.into()
+    } else {
+        parts.join(".")
+    }
 }
 
 async fn replace(

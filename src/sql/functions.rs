@@ -10,18 +10,18 @@ use datafusion::execution::SessionState;
 use datafusion::prelude::SessionConfig;
 use futures::future::try_join_all;
 
-use super::decompose::decompose;
+use super::decompose::{decompose, shown_name};
 use super::decomposed::{Decomposed, all_devices, report_schema};
 use super::replacements::Replacements;
 use crate::plan::{Command, Split, bounds, bounds_schema, columns_schema, debug_by_name, devices_schema};
 use crate::table::settle_all;
 
 /// Makes the command for a call's arguments. `None` where their number is wrong.
-type Plan = dyn Fn(&[&str], &SessionConfig) -> Result<Option<Command>> + Send + Sync;
+type MakeCommand = dyn Fn(&[&str], &SessionConfig) -> Result<Option<Command>> + Send + Sync;
 
 struct Function {
     usage: &'static str,
-    plan: Box<Plan>,
+    plan: Box<MakeCommand>,
 }
 
 debug_by_name!(Function);
@@ -36,7 +36,7 @@ impl TableFunctionImpl for Function {
 }
 
 pub(super) fn register(state: &mut SessionState, replacements: Arc<Replacements>) {
-    let mut add = |name, usage, plan: Box<Plan>| state.register_udtf(name, Arc::new(Function { usage, plan }));
+    let mut add = |name, usage, plan: Box<MakeCommand>| state.register_udtf(name, Arc::new(Function { usage, plan }));
     add(
         "bwd_decompose",
         "bwd_decompose('table' [, 'column=BITS, *=BITS'])",
@@ -94,11 +94,9 @@ async fn all_columns(state: Arc<SessionState>) -> Result<RecordBatch> {
         for (schema_name, schema) in
             catalog.schema_names().into_iter().filter_map(|name| catalog.schema(&name).map(|schema| (name, schema)))
         {
-            let is_default = catalog_name == defaults.default_catalog && schema_name == defaults.default_schema;
             for name in schema.table_names() {
                 if let Some(table) = schema.table(&name).await?.as_ref().and_then(Decomposed::of) {
-                    tables
-                        .push((if is_default { name } else { format!("{catalog_name}.{schema_name}.{name}") }, table));
+                    tables.push((shown_name([&catalog_name, &schema_name, &name], defaults), table));
                 }
             }
         }

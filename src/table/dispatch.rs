@@ -7,7 +7,7 @@ use datafusion::common::Result;
 use futures::stream::{self, BoxStream, StreamExt};
 
 use super::aggregate::BoundAggregation;
-use super::placement::start_pass;
+use super::pass::start_pass;
 use super::{Execution, Part, Selection, Task};
 use crate::cpu::TILE_ROWS;
 use crate::device::{Device, DeviceError, DeviceSpan, Goal, Kind, LAUNCH_ROWS, Marking, Outcome};
@@ -54,19 +54,19 @@ impl Work {
 pub(super) type Ran = (Vec<Arc<Outcome>>, Vec<Task>);
 
 /// Parts for one executor. Until dropped, they count as that device's load.
-pub(super) struct Launch {
+pub(super) struct Assignment {
     device: Option<&'static Device>,
     selection: Selection,
 }
 
-impl Launch {
+impl Assignment {
     fn new(device: Option<&'static Device>, selection: Selection) -> Self {
         device.inspect(|device| _ = device.pending_rows.fetch_add(selection.rows() as u64, Ordering::Relaxed));
         Self { device, selection }
     }
 }
 
-impl Drop for Launch {
+impl Drop for Assignment {
     fn drop(&mut self) {
         self.device
             .inspect(|device| _ = device.pending_rows.fetch_sub(self.selection.rows() as u64, Ordering::Relaxed));
@@ -91,7 +91,7 @@ fn soonest(executors: &[Executor], rows: usize, able: impl Fn(&Executor) -> bool
 
 impl Execution {
     /// Cuts a selection into launches; those that report rows stay in order. `whole` is as in [`Self::select`].
-    pub(super) fn launches(&self, selection: &Selection, whole: usize, work: &Work) -> Vec<Launch> {
+    pub(super) fn launches(&self, selection: &Selection, whole: usize, work: &Work) -> Vec<Assignment> {
         let executors = self.executors(whole);
         let mut assigned = self.assign(selection, executors, work);
         if !matches!(work, Work::Report { .. }) {
@@ -102,7 +102,7 @@ impl Execution {
             let (device, selection) = (run[0].0, Selection(run.iter().map(|(_, part)| part.clone()).collect()));
             let count = device.map_or(1, |device| self.launch_count(device, &selection, work));
             let selections = if count > 1 { selection.split(count) } else { vec![selection] };
-            selections.into_iter().map(move |selection| Launch::new(device, selection))
+            selections.into_iter().map(move |selection| Assignment::new(device, selection))
         });
         launches.collect()
     }
@@ -205,7 +205,7 @@ impl Execution {
         stream::iter(launches.collect::<Vec<_>>()).buffer_unordered(LAUNCHES_AHEAD).boxed()
     }
 
-    pub(super) async fn run(&self, launch: Launch, work: &Work) -> Result<Ran> {
+    pub(super) async fn run(&self, launch: Assignment, work: &Work) -> Result<Ran> {
         let (mut outcomes, mut tasks) = (Vec::new(), Vec::new());
         let Some(device) = launch.device else {
             return Ok((outcomes, launch.selection.0.iter().flat_map(Task::scanning).collect()));

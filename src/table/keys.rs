@@ -94,7 +94,7 @@ impl KeyColumn {
         let recoding = Recoding { from: snapshot.domain(*column), to: *target };
         let hull = ColumnFacts::hull(selection.0.iter().map(|part| &snapshot.facts(part.segment)[*column]))
             .and_then(|[first, last]| target.codes_between(recoding.from.key(first), recoding.from.key(last)));
-        let expected = ((rows as f64 * predicate.selectivity()) as usize).max(rows / 32);
+        let expected = selection.allowing_for_skew((rows as f64 * predicate.selectivity()) as usize);
         let collector = KeyCollector::new(hull.unwrap_or_default().into(), target.max_code, expected, self.tested_rows);
         if rows >= MAX_KEYS {
             return resources_err!("a joined table has too many rows");

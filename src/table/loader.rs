@@ -194,7 +194,11 @@ impl Loader {
         Ok(())
     }
 
-    pub async fn finish(mut self) -> Result<Vec<StoredSegment>> {
+    pub async fn finish(self) -> Result<Vec<Arc<StoredSegment>>> {
+        Ok(self.finish_unshared().await?.into_iter().map(Arc::new).collect())
+    }
+
+    pub async fn finish_unshared(mut self) -> Result<Vec<StoredSegment>> {
         self.close_segment().await?;
         for job in self.encoding {
             self.segments.push(job.await?);
@@ -223,7 +227,7 @@ pub(crate) async fn reformat(
     for segment in segments {
         loader.push_segment(from, segment, |_| true).await?;
     }
-    Ok(loader.finish().await?.into_iter().map(Arc::new).collect())
+    loader.finish().await
 }
 
 /// Merges small neighbours, as a binary counter carries, so that a row is rewritten only a few times.

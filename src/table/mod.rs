@@ -7,6 +7,7 @@ mod dispatch;
 mod execution;
 mod keys;
 mod loader;
+mod pass;
 mod placement;
 mod pool;
 mod selection;
@@ -19,12 +20,15 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 pub(crate) use batches::BatchReader;
-pub(crate) use execution::{Execution, Metrics, Options};
+use execution::Metrics;
+pub(crate) use execution::{Execution, Options};
 pub(crate) use keys::{KeyColumn, MAX_KEYS, RankMap};
 pub(crate) use loader::{Loader, merge_small, reformat};
-pub(crate) use placement::{Use, settle_all};
+pub(crate) use pass::settle_all;
+pub(crate) use placement::Use;
 pub(crate) use pool::on_pool;
-pub(crate) use selection::{Part, Selection};
+use selection::Part;
+pub(crate) use selection::Selection;
 pub(crate) use snapshot::{Format, Origin, Snapshot, StoredSegment};
 pub(crate) use task::{Piece, Task};
 
@@ -38,7 +42,7 @@ impl Table {
     pub fn new(snapshot: Snapshot) -> Arc<Self> {
         let placement = placement::Placement::new(snapshot.columns.len());
         let table = Arc::new(Self { current: RwLock::new(Arc::new(snapshot)), placement });
-        placement::register(&table);
+        pass::register(&table);
         table
     }
 
@@ -50,7 +54,7 @@ impl Table {
     pub fn publish(&self, snapshot: impl Into<Arc<Snapshot>>) {
         let snapshot = snapshot.into();
         let previous = std::mem::replace(&mut *self.current.write(), Arc::clone(&snapshot));
-        placement::retire(&previous, &snapshot);
+        pass::retire(&previous, &snapshot);
     }
 }
 

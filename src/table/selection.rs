@@ -65,6 +65,11 @@ impl Selection {
         self.0.iter().map(|part| part.rows.len()).sum()
     }
 
+    /// An estimate of its matching rows, raised to allow for skew, which makes estimates far too low.
+    pub fn allowing_for_skew(&self, estimate: usize) -> usize {
+        estimate.max(self.rows() / 32)
+    }
+
     /// The rows that segment bounds leave open.
     pub fn rows_to_test(&self) -> usize {
         self.0.iter().filter(|part| !part.steps.is_empty()).map(|part| part.rows.len()).sum()

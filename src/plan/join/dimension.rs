@@ -20,7 +20,7 @@ use crate::plan::explain::sql;
 use crate::plan::filter::Filter;
 use crate::plan::input::Input;
 use crate::plan::operator::{Plan, statistics};
-use crate::plan::translate::{Expression, Scope, substitute};
+use crate::plan::translate::{Expression, Scope, column_of, substitute};
 
 /// A dimension is read whole, so it may have only this many rows for each that the scan yields.
 const ROWS_PER_SCANNED_ROW: usize = 4;
@@ -75,10 +75,6 @@ fn rows_read(plan: &Plan) -> Option<usize> {
             files.file_groups.iter().flat_map(|group| group.iter()).map(|file| file.effective_size()).sum();
         Some(bytes as usize / MIN_ROW_BYTES)
     })
-}
-
-fn is_column(expr: &Expression) -> Option<usize> {
-    expr.downcast_ref::<Column>().map(Column::index)
 }
 
 /// `expr` once `by` more columns come before its own.
@@ -143,7 +139,7 @@ impl<'a> Input<'a> {
         }
 
         // The scanned side has the same value, and needs no lookup for it.
-        is_column(&own_key).inspect(|&column| columns[column] = key);
+        column_of(&own_key).inspect(|&column| columns[column] = key);
         let own_column = |column: usize| Arc::clone(&columns[column]);
         for (key, own_key, _) in pairs {
             input.filters.push(Arc::new(BinaryExpr::new(key, Operator::Eq, substitute(&own_key, own_column).ok()?)));
@@ -169,7 +165,7 @@ impl<'a> Input<'a> {
                 && Scope::of(snapshot).key_column(&key).is_ok()
         };
         self.scan.filter.leftovers.is_empty()
-            && self.columns.iter().all(|column| is_column(column).is_some_and(has_codes))
+            && self.columns.iter().all(|column| column_of(column).is_some_and(has_codes))
             && self.resolve(key).is_ok_and(is_own_key)
             && (self.dimensions.is_empty() || Star::can_join(self))
     }
@@ -229,7 +225,7 @@ impl<'a> Input<'a> {
         }
         let (schema, first, rows) = (plan.schema(), self.fields.len(), rows.unwrap_or(0));
         let distinct =
-            is_column(own_key).and_then(|key| statistics.column_statistics[key].distinct_count.get_value().copied());
+            column_of(own_key).and_then(|key| statistics.column_statistics[key].distinct_count.get_value().copied());
         self.fields.extend(schema.fields().iter().cloned());
         self.fields.push(Arc::new(Field::new(sql(own_key), own_key.data_type(&schema).ok()?, true)));
         let column = |column: usize| Arc::new(Column::new(self.fields[column].name(), column)) as Expression;

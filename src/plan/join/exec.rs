@@ -5,38 +5,29 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{DataFusionError, Result, Statistics};
-use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_optimizer::ensure_coop::EnsureCooperative;
-use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
-use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
-use datafusion::physical_optimizer::projection_pushdown::ProjectionPushdown;
-use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
 use datafusion::physical_plan::metrics::{MetricBuilder, MetricType, MetricsSet};
 use datafusion::physical_plan::spill::get_record_batch_memory_size;
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, execute_stream};
 use futures::future::join_all;
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 
 use super::Dimension;
+use super::fallback::stock_plan;
 use super::index::Failure;
 use super::star::{Star, Top};
-use crate::plan::dynamic::{ConfirmDynamicFilters, DynamicFilters, hinted};
+use crate::plan::dynamic::{DynamicFilters, hinted};
 use crate::plan::explain::Facts;
 use crate::plan::input::Input;
-use crate::plan::operator::{Plan, SharedWork, debug_by_name, properties, statistics};
-use crate::plan::stream::partition_of;
+use crate::plan::operator::{Plan, SharedWork, debug_by_name, partition_of, properties, statistics};
 use crate::plan::translate::{Expression, Translated};
 
 /// The plan that runs, and the memory of the dimensions' rows or of their indexes.
@@ -138,54 +129,6 @@ async fn collect(plan: Plan, context: &Arc<TaskContext>, memory: &MemoryReservat
         batch.and_then(|batch| memory.try_grow(get_record_batch_memory_size(&batch)).map(|()| batch))
     };
     execute_stream(plan, Arc::clone(context))?.map(charge).try_collect().await
-}
-
-/// An input that fails if it is read. A join with an empty side never reads its other one.
-#[derive(Debug)]
-struct Failing(SchemaRef, Arc<DataFusionError>);
-
-impl PartitionStream for Failing {
-    fn schema(&self) -> &SchemaRef {
-        &self.0
-    }
-
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let batches = stream::iter([Err(DataFusionError::Shared(Arc::clone(&self.1)))]);
-        Box::pin(RecordBatchStreamAdapter::new(Arc::clone(&self.0), batches))
-    }
-}
-
-/// Makes `stock` ready to run on the rows that have been read of its dimensions.
-fn stock_plan(
-    stock: Plan,
-    star: &Star,
-    mut rows: Vec<Result<Vec<RecordBatch>>>,
-    config: &ConfigOptions,
-) -> Result<Plan> {
-    let in_memory = |node: Plan| {
-        let Some(index) = star.dimensions.iter().filter_map(Dimension::plan).position(|plan| Arc::ptr_eq(plan, &node))
-        else {
-            return Ok(Transformed::no(node));
-        };
-        let source: Plan = match std::mem::replace(&mut rows[index], Ok(Vec::new())) {
-            Ok(batches) => MemorySourceConfig::try_new_exec(&[batches], node.schema(), None)?,
-            Err(error) => {
-                let failing = Arc::new(Failing(node.schema(), Arc::new(error)));
-                Arc::new(StreamingTableExec::try_new(node.schema(), vec![failing], None, [], false, None)?)
-            }
-        };
-        Ok(Transformed::yes(source))
-    };
-    let rules: [&dyn PhysicalOptimizerRule; 5] = [
-        &EnsureRequirements::new(),
-        &ProjectionPushdown::new(),
-        &EnsureCooperative::new(),
-        &FilterPushdown::new_post_optimization(),
-        &ConfirmDynamicFilters,
-    ];
-    rules
-        .iter()
-        .try_fold(reset_plan_states(stock.transform_down(in_memory)?.data)?, |plan, rule| rule.optimize(plan, config))
 }
 
 impl DisplayAs for BwdJoinExec {

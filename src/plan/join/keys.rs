@@ -29,13 +29,13 @@ use crate::table::{MAX_KEYS, on_pool};
 /// DataFusion hands short lists of keys down by itself, and a smaller scan gains too little.
 const MIN_SCANNED_ROWS: usize = 1 << 12;
 
-/// One key of the join, and the column of one scan that it is matched with.
+/// One key of the join, and the column of one table that it is matched with.
 #[derive(Clone)]
 struct Target {
     key: Expression,
     column: usize,
     domain: Encoding,
-    /// How many rows the scan is thought to yield.
+    /// How many of its rows the operator is thought to read.
     rows: usize,
     filter: Arc<DynamicFilter>,
 }
@@ -47,8 +47,8 @@ struct Seen {
     memory: MemoryReservation,
 }
 
-/// Passes its input on unchanged. At the end, the scans on the join's other side learn the exact
-/// set of keys, where DataFusion's own filter has only their bounds.
+/// Passes its input on unchanged. At the end, our operators on the join's other side learn the
+/// exact set of keys, where DataFusion's own filter has only their bounds.
 pub(in crate::plan) struct BwdKeysExec {
     input: Plan,
     targets: Arc<[Target]>,

@@ -7,7 +7,6 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::execution::memory_pool::MemoryReservation;
-use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_expr::utils::collect_columns;
 use futures::future::{try_join, try_join_all};
@@ -23,8 +22,8 @@ use crate::plan::input::Input;
 use crate::plan::operator::Plan;
 use crate::plan::scan::BwdScanExec;
 use crate::plan::translate::{
-    Expression, JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, Scope, Translated, looking_up, refuse,
-    translate_filter,
+    Expression, JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, Scope, Translated, column_of, looking_up,
+    refuse, translate_filter,
 };
 use crate::program::Predicate;
 use crate::table::{Execution, Format, KeyColumn, Loader, Snapshot};
@@ -41,7 +40,7 @@ impl Top {
     /// `None` where a dimension's columns or an expression are among the input's.
     pub fn rows(input: &Input) -> Option<Self> {
         let own_columns = input.scan.filter.execution.snapshot.columns.len();
-        let column = |expr: &Expression| Some(expr.downcast_ref::<Column>()?.index()).filter(|&at| at < own_columns);
+        let column = |expr: &Expression| column_of(expr).filter(|&at| at < own_columns);
         let projection = input.columns.iter().map(column).collect::<Option<_>>()?;
         input.scan.projected(projection).ok().map(Self::Rows)
     }
@@ -155,7 +154,7 @@ impl Star {
                 columns.enumerate().map(|(index, array)| (format.schema.field(loaded[index]).name(), array, true));
             loader.push(RecordBatch::try_from_iter_with_nullable(named)?, None).await?;
         }
-        let snapshot = Snapshot::new(format, loader.finish().await?.into_iter().map(Arc::new).collect());
+        let snapshot = Snapshot::new(format, loader.finish().await?);
         memory.try_grow(snapshot.segments.iter().map(|segment| size_of_val(segment.data.storage.lines())).sum())?;
         Ok(Execution::on_host(snapshot, self.filter.execution.options.threads))
     }
@@ -222,7 +221,7 @@ impl Star {
 
         // Group keys come first, since the values that occur decide the size of the table of totals.
         let mut lookups = BTreeMap::new();
-        let plain_keys = grouping.keys.iter().filter_map(|key| key.downcast_ref::<Column>()).map(Column::index);
+        let plain_keys = grouping.keys.iter().filter_map(column_of);
         look_up(&index, plain_keys.collect(), true, &mut joined, &mut lookups).await?;
         // A table of totals also spares stock's joins, so it pays for more rows than the joins keep.
         let expected = filter.expected_rows().max(self.filter.expected_rows() / 4);

@@ -206,7 +206,7 @@ async fn load_share(
             tracker.add(rows);
         }
     }
-    loader.finish().await
+    loader.finish_unshared().await
 }
 
 /// Drops the rows of all files but `kept`. A segment that loses some of its rows is rebuilt from its own planes.
@@ -223,7 +223,7 @@ async fn without_other_files(
         } else {
             let mut loader = Loader::new(format, 1);
             loader.push_segment(format, &segment, keep).await?;
-            remaining.extend(loader.finish().await?.into_iter().map(Arc::new));
+            remaining.extend(loader.finish().await?);
         }
     }
     Ok(remaining)

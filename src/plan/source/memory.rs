@@ -21,7 +21,7 @@ pub(in crate::plan) async fn load_stream(
         tracker.add(batch.num_rows());
         loader.push(batch, None).await?;
     }
-    Ok(loader.finish().await?.into_iter().map(Arc::new).collect())
+    loader.finish().await
 }
 
 /// The partitions of a replaced [`MemTable`], and how many of each one's batches have been taken.

@@ -19,7 +19,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Listing;
 use super::exact::ExactRanges;
-use crate::plan::stream::Batches;
+use crate::plan::operator::Batches;
 
 /// Attached to a loaded file: how many rows it has.
 pub(in crate::plan) struct FileRows(pub usize);

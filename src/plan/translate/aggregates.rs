@@ -16,9 +16,9 @@ use rayon::prelude::*;
 use super::arithmetic::{Builder, Int};
 use super::keys::{Digits, Key};
 use super::numbers::{Number, Numbers, Value};
-use super::{Expression, Scope, Translated, literal, refuse, translate_filter};
+use super::{Expression, Scope, Translated, check_nesting, literal, refuse, translate_filter};
 use crate::column::{Layout, array_from_keys};
-use crate::program::{Aggregation, Fold, MAX_NESTING, Node, Operator, Predicate, Totals};
+use crate::program::{Aggregation, Fold, Node, Operator, Predicate, Totals};
 use crate::table::Snapshot;
 
 /// A dense table of totals is worth it up to this many cells, and up to a few for each row.
@@ -230,9 +230,8 @@ impl Numbers<'_> {
         let program = self.builder.finish();
         if program.groups * program.slots.len() > (4 * rows).clamp(SMALL_CELLS, MAX_CELLS) {
             return refuse("its keys have too many possible values for a dense table");
-        } else if program.conditions.iter().any(|condition| condition.nesting() > MAX_NESTING) {
-            return refuse("a condition is nested too deeply");
         }
+        program.conditions.iter().try_for_each(check_nesting)?;
         Ok(Arc::new(program))
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use datafusion::arrow::array::Array;
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
-use datafusion::physical_expr::expressions::{CastExpr, Column, TryCastExpr};
+use datafusion::physical_expr::expressions::{CastExpr, TryCastExpr};
 
-use super::{Expression, Scope, Translated, exact_key, refuse};
+use super::{Expression, Scope, Translated, column_of, exact_key, refuse};
 use crate::column::Encoding;
 
 /// The operand of a cast.
@@ -97,7 +97,7 @@ pub(super) struct Monotone<'a> {
 impl<'a> Monotone<'a> {
     pub fn new(scope: Scope<'a>, expr: &'a Expression) -> Translated<Self> {
         let Some(input) = cast_input(expr) else {
-            let Some(column) = expr.downcast_ref::<Column>().map(Column::index) else {
+            let Some(column) = column_of(expr) else {
                 return refuse("it is no comparison of a column");
             };
             let data_type = scope.schema().field(column).data_type().clone();

@@ -13,7 +13,7 @@ use datafusion::physical_expr::expressions::Column;
 use super::arithmetic::Int;
 use super::casts::{cast_input, nanoseconds};
 use super::numbers::{Number, Numbers, Value};
-use super::{Expression, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, exact_key, literal, refuse};
+use super::{Expression, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, column_of, exact_key, literal, refuse};
 use crate::column::{Layout, array_from_keys};
 use crate::program::{NodeId, Predicate};
 use crate::table::Snapshot;
@@ -121,7 +121,7 @@ impl Numbers<'_> {
         if data_type.is_floating() || data_type.is_nested() {
             return refuse(format!("keys of type {data_type} are not grouped on codes"));
         }
-        if let Some(column) = expr.downcast_ref::<Column>().map(Column::index) {
+        if let Some(column) = column_of(expr) {
             let (rank, valid) = (self.rank(column)?, self.scope.not_null(column));
             let key = Key { node: self.builder.raw(rank), max: rank.max, valid, digits: Digits::Ranks { column } };
             return match self.scope.joined_column(column) {

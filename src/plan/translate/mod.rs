@@ -25,7 +25,7 @@ use datafusion::physical_expr::expressions::{Column, Literal};
 pub(crate) use aggregates::{AggregateCall, Function, Grouped};
 pub(crate) use bounds::{Bounding, Bounds};
 pub(crate) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
-pub(crate) use predicate::translate_filter;
+pub(crate) use predicate::{check_nesting, translate_filter};
 pub(crate) use scope::Scope;
 
 use crate::column::scalar_key;
@@ -54,6 +54,11 @@ impl From<ArrowError> for Refusal {
     }
 }
 
+/// The index of the column that `expr` is.
+pub(crate) fn column_of(expr: &Expression) -> Option<usize> {
+    expr.downcast_ref::<Column>().map(Column::index)
+}
+
 fn literal(expr: &Expression) -> Option<&ScalarValue> {
     expr.downcast_ref::<Literal>().map(Literal::value)
 }
@@ -71,11 +76,6 @@ pub(crate) fn substitute(
     expr: &Expression,
     column: impl Fn(usize) -> Expression,
 ) -> datafusion::common::Result<Expression> {
-    let replace = |node: Expression| {
-        Ok(node
-            .downcast_ref::<Column>()
-            .map(|found| column(found.index()))
-            .map_or(Transformed::no(node), Transformed::yes))
-    };
+    let replace = |node: Expression| Ok(column_of(&node).map(&column).map_or(Transformed::no(node), Transformed::yes));
     Ok(Arc::clone(expr).transform_up(replace)?.data)
 }

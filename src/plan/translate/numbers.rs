@@ -7,11 +7,11 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Operator as Sql;
-use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr, Column, NegativeExpr};
+use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr, NegativeExpr};
 
 use super::arithmetic::{Builder, Int, Modular};
 use super::casts::{Effect, Monotone, cast_input, decimal_scale, effect};
-use super::{Expression, Scope, Translated, exact_key, literal, refuse, translate_filter};
+use super::{Expression, Scope, Translated, column_of, exact_key, literal, refuse, translate_filter};
 use crate::column::{Layout, float_from_key, scalar_key};
 use crate::program::{Node, NodeId, Operator, Predicate};
 
@@ -138,7 +138,7 @@ impl<'a> Numbers<'a> {
         let data_type = self.scope.data_type(expr)?;
         let layout = Layout::of(&data_type).filter(|layout| *layout != Layout::Text);
         let Some(layout) = layout else { return refuse(format!("there is no arithmetic on {data_type}")) };
-        if let Some(column) = expr.downcast_ref::<Column>().map(Column::index) {
+        if let Some(column) = column_of(expr) {
             let domain = self.scope.domain(column)?;
             let keys = self.rank(column)?.affine(domain.step.into(), domain.base)?;
             Ok(Value { number: self.number_of_keys(keys, layout), valid: self.scope.not_null(column) })

@@ -36,10 +36,14 @@ pub(crate) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Pr
         let column = scope.only_column(expr).filter(has_few_values);
         column.and_then(|column| logic.by_dictionary(expr, column, true).ok()).ok_or(refusal)
     })?;
+    check_nesting(&predicate).map(|()| predicate)
+}
+
+pub(crate) fn check_nesting(predicate: &Predicate) -> Translated<()> {
     if predicate.nesting() > MAX_NESTING {
-        return refuse(format!("AND and OR alternate more than {MAX_NESTING} times"));
+        return refuse(format!("it is nested too deeply: AND and OR alternate more than {MAX_NESTING} times"));
     }
-    Ok(predicate)
+    Ok(())
 }
 
 struct Logic<'a> {

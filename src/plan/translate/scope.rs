@@ -8,7 +8,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::physical_expr::expressions::Column;
 
 use super::casts::Monotone;
-use super::{Expression, JoinedColumn, JoinedColumns, Translated, literal, refuse, substitute};
+use super::{Expression, JoinedColumn, JoinedColumns, Translated, column_of, literal, refuse, substitute};
 use crate::column::{Encoding, Layout};
 use crate::program::{Predicate, RankSet};
 use crate::table::Snapshot;
@@ -93,7 +93,7 @@ impl<'a> Scope<'a> {
 
     /// The table's own column that `expr` is, if it is decomposed.
     pub fn coded_column(&self, expr: &Expression) -> Option<usize> {
-        let column = expr.downcast_ref::<Column>()?.index();
+        let column = column_of(expr)?;
         self.snapshot.columns.get(column)?.domain.is_ok().then_some(column)
     }
 
