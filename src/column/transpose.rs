@@ -4,7 +4,8 @@
 //! put the codes in row order.
 
 use bytemuck::{Pod, Zeroable};
-use fearless_simd::{prelude::*, u32x16};
+use fearless_simd::prelude::*;
+use fearless_simd::u32x16;
 use fearless_simd_macros::simd;
 
 use super::planes::{LINE_ROWS, Line, prefetch};

@@ -1,6 +1,7 @@
 //! Runs a predicate's steps on the host's planes, one tile at a time.
 
-use fearless_simd::{dispatch, prelude::*, u32x16};
+use fearless_simd::prelude::*;
+use fearless_simd::{dispatch, u32x16};
 use fearless_simd_macros::simd;
 
 use super::values::{keep_compared, keep_keys, keep_members};

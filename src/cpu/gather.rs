@@ -1,6 +1,7 @@
 //! Reads the codes of chosen rows out of planes.
 
-use fearless_simd::{dispatch, mask32x16, prelude::*, u8x64, u32x16};
+use fearless_simd::prelude::*;
+use fearless_simd::{dispatch, mask32x16, u8x64, u32x16};
 use fearless_simd_macros::simd;
 
 use super::lanes::{append, load_padded};

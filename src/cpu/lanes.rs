@@ -1,6 +1,7 @@
 //! Small SIMD idioms on sixteen 32-bit lanes.
 
-use fearless_simd::{mask32x16, prelude::*, u32x16};
+use fearless_simd::prelude::*;
+use fearless_simd::{mask32x16, u32x16};
 
 /// The first 16 of `words`, or all of them and then `padding`.
 #[inline(always)]

@@ -8,7 +8,8 @@
 
 use std::ops::Range;
 
-use fearless_simd::{dispatch, mask32x16, prelude::*, u32x16};
+use fearless_simd::prelude::*;
+use fearless_simd::{dispatch, mask32x16, u32x16};
 use fearless_simd_macros::simd;
 
 use super::lanes::{append, load_padded};

@@ -1,11 +1,13 @@
 //! What a replica needs of the host to hold a sketch of a skewed column.
 
+use std::sync::Arc;
+
+use fearless_simd::dispatch;
+
 use super::Rows;
 use super::gather::{decode_codes, gather_nullable};
 use crate::column::{CodedColumn, LINE_ROWS, LineCodes, Planes, PlanesWriter, SIMD, Storage};
 use crate::program::Approximation;
-use fearless_simd::dispatch;
-use std::sync::Arc;
 
 /// The codes of about `count` evenly spread rows, less the NULLs.
 pub(crate) fn sample(column: &CodedColumn, rows: usize, count: usize) -> Vec<u64> {

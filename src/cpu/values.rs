@@ -1,6 +1,7 @@
 //! The tests that need each row's whole code: sets, keys and comparisons.
 
-use fearless_simd::{prelude::*, u8x64};
+use fearless_simd::prelude::*;
+use fearless_simd::u8x64;
 use fearless_simd_macros::simd;
 
 use super::SegmentView;

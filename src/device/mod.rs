@@ -23,10 +23,9 @@ mod upload;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
-use futures::channel::oneshot;
-
 pub(crate) use codegen::AggregateKernel;
 pub(crate) use discovery::{Kind, discover, discovered, matching};
+use futures::channel::oneshot;
 pub(crate) use launch::{DeviceSpan, Goal, LAUNCH_ROWS, Marking};
 pub(crate) use memory::{cap, set_cap};
 pub(crate) use outcome::{Outcome, Tile};

@@ -5,9 +5,9 @@
 mod support;
 
 use datafusion::prelude::SessionContext;
+use support::*;
 
 use super::faults::{Call, Fault, arm};
-use support::*;
 
 const QUERIES: [&str; 3] = [
     "SELECT count(*) FROM t WHERE a BETWEEN 1000001 AND 9000001",

@@ -1,10 +1,7 @@
 //! Selections on a [`BwdTable`] that need no session.
 
-use super::BwdTable;
-use super::balance::balance;
-use super::filter::Filter;
-use super::scan::BwdScanExec;
-use crate::table::Execution;
+use std::sync::Arc;
+
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
@@ -12,7 +9,12 @@ use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::Expr;
 use datafusion::optimizer::simplify_expressions::{ExprSimplifier, SimplifyContext};
 use datafusion::physical_plan::collect_partitioned;
-use std::sync::Arc;
+
+use super::BwdTable;
+use super::balance::balance;
+use super::filter::Filter;
+use super::scan::BwdScanExec;
+use crate::table::Execution;
 
 impl BwdTable {
     /// A scan without a session.

@@ -1,11 +1,7 @@
 //! The physical optimizer rule that lets our operators use their dynamic filters.
 
-use super::aggregate::BwdAggregateExec;
-use super::dynamic::{DynamicFilter, columns_in};
-use super::join::{BwdJoinExec, BwdKeysExec};
-use super::operator::Plan;
-use super::scan::BwdScanExec;
-use super::translate::column_of;
+use std::sync::Arc;
+
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{JoinSide, Result};
@@ -17,7 +13,13 @@ use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::joins::utils::build_join_schema;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
-use std::sync::Arc;
+
+use super::aggregate::BwdAggregateExec;
+use super::dynamic::{DynamicFilter, columns_in};
+use super::join::{BwdJoinExec, BwdKeysExec};
+use super::operator::Plan;
+use super::scan::BwdScanExec;
+use super::translate::column_of;
 
 /// DataFusion hands a filter down by its columns' names, which leads it astray where two joined
 /// tables share one. This rule follows each by position, and confirms those that arrive at the same

@@ -1,11 +1,13 @@
 //! Gathers a set of keys, and chooses its layout.
 
-use super::key_set::{BUCKET_SHIFT, BUCKETS_PER_JOB, KeySet};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use datafusion::arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use parking_lot::Mutex;
 use rayon::prelude::*;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::key_set::{BUCKET_SHIFT, BUCKETS_PER_JOB, KeySet};
 
 /// A bitmap may spend this many bits on each key. Sparser keys are listed instead.
 const BITS_PER_KEY: u64 = 256;

@@ -12,9 +12,9 @@ use std::sync::Arc;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::SessionContext;
+use replacements::Replacements;
 
 use crate::plan::{BalanceFilters, ConfirmDynamicFilters, FuseOperators, Settings};
-use replacements::Replacements;
 
 /// Adds the `bwd_*` functions, the `bwd.*` settings and the operators to a session.
 ///

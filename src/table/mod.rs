@@ -17,13 +17,12 @@ mod threshold;
 
 use std::sync::Arc;
 
-use parking_lot::RwLock;
-
 pub(crate) use batches::BatchReader;
 use execution::Metrics;
 pub(crate) use execution::{Execution, Options};
 pub(crate) use keys::{KeyColumn, MAX_KEYS, RankMap};
 pub(crate) use loader::{Loader, merge_small, reformat};
+use parking_lot::RwLock;
 pub(crate) use pass::settle_all;
 pub(crate) use placement::Use;
 pub(crate) use pool::on_pool;

@@ -3,18 +3,20 @@
 //! Devices belong to the process, so one pass places every table. Passes run one at a time, on a
 //! thread of their own; a query that finds a replica missing meanwhile runs that part on the CPU.
 
+use std::collections::HashSet;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use datafusion::common::{Result, human_readable_size, resources_err};
+use futures::executor::block_on;
+use parking_lot::Mutex;
+
 use super::allotment::{Demand, allot};
 use super::placement::{State, Use, Wishes};
 use super::{Snapshot, StoredSegment, Table};
 use crate::column::Planes;
 use crate::device::{self, Device, DeviceError, Kind};
-use datafusion::common::{Result, human_readable_size, resources_err};
-use futures::executor::block_on;
-use parking_lot::Mutex;
-use std::collections::HashSet;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
 static TABLES: Mutex<Vec<Weak<Table>>> = Mutex::new(Vec::new());
 /// Segments that have left their table, but that running queries may still hold, with their replicas.

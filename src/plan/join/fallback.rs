@@ -1,9 +1,7 @@
 //! Stock's joins, for dimensions that turn out not to suit lookups.
 
-use super::Dimension;
-use super::star::Star;
-use crate::plan::ConfirmDynamicFilters;
-use crate::plan::operator::Plan;
+use std::sync::Arc;
+
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::config::ConfigOptions;
@@ -20,7 +18,11 @@ use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::stream;
-use std::sync::Arc;
+
+use super::Dimension;
+use super::star::Star;
+use crate::plan::ConfirmDynamicFilters;
+use crate::plan::operator::Plan;
 
 /// An input that fails if it is read. A join with an empty side never reads its other one.
 #[derive(Debug)]

@@ -16,14 +16,13 @@ mod scope;
 
 use std::sync::Arc;
 
+pub(crate) use aggregates::{AggregateCall, Function, Grouped};
+pub(crate) use bounds::{Bounding, Bounds};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, Literal};
-
-pub(crate) use aggregates::{AggregateCall, Function, Grouped};
-pub(crate) use bounds::{Bounding, Bounds};
 pub(crate) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
 pub(crate) use predicate::{check_nesting, translate_filter};
 pub(crate) use scope::Scope;

@@ -15,11 +15,11 @@ use datafusion::prelude::{DataFrame, Expr, SessionContext, col, lit};
 use datafusion::sql::unparser::Unparser;
 use datafusion_bwd::BwdTable;
 use futures::{FutureExt, StreamExt, stream};
+use queries::Queries;
 use rand::prelude::*;
+use tables::Table;
 
 use crate::support::{Run, cells, knob, on_cpu, on_device, preferring_device, session, stock};
-use queries::Queries;
-use tables::Table;
 
 type Query = Box<dyn Fn(DataFrame) -> Result<DataFrame> + Send + Sync>;
 
