@@ -42,7 +42,8 @@ class Shell:
 
     def medians(self, urls: str, location: str, queries: list[str], repeats: int) -> list[float]:
         Path(self.folder, "suite.sql").write_text(";\n".join([*self.load(location), *queries]))
-        lines = self.run("--workers", urls, "bench", "suite.sql", "--json", "--repeats", str(repeats)).splitlines()
+        options = ["--repeats", str(repeats), "--stock-repeats", "0"]
+        lines = self.run("--workers", urls, "bench", "suite.sql", "--json", *options).splitlines()
         return [json.loads(line)["bwd_ms"] for line in lines]
 
     @contextmanager
@@ -77,19 +78,20 @@ def main() -> None:
     parser.add_argument("--devices", choices=["none", "auto"], default="none", help="auto makes all share the GPUs")
     arguments = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
-    each = max(1, len(cores) // arguments.workers)
+    share = max(1, len(cores) // arguments.workers)
 
-    print("| Workers | Largest share | Load | Filtered sum | Grouped | Filtered sum, tiny table | Plans and rows |")
-    print("| ---: | ---: | ---: | ---: | ---: | ---: | --- |")
+    print("| Workers | Cores each | Largest share | Load | Filtered sum | Grouped | Tiny table | Plans and rows |")
+    print("| ---: | ---: | ---: | ---: | ---: | ---: | ---: | --- |")
     with tempfile.TemporaryDirectory() as folder:
         shell = Shell(arguments.bwd, folder, arguments.devices)
         shell.write("large", arguments.scale, 32)
         shell.write("tiny", 0.001, 4)
-        for count in (1, arguments.workers):
+        # The last shows what the machine itself gains from all its cores.
+        for count, each in ((1, share), (arguments.workers, share), (1, len(cores))):
             with ExitStack() as stack:
                 own = ([cores[(index * each + core) % len(cores)] for core in range(each)] for index in range(count))
                 urls = ",".join(stack.enter_context(shell.worker(cores)) for cores in own)
-                print(f"| {count} | {measure(shell, urls)} |", flush=True)
+                print(f"| {count} | {each} | {measure(shell, urls)} |", flush=True)
 
 
 if __name__ == "__main__":

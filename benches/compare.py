@@ -65,9 +65,10 @@ class Peer:
         return self.timed[result["query"]]
 
 
-def run_suite(bwd: str, suite: Path, repeats: int) -> list[Result]:
+def run_suite(bwd: str, suite: Path, repeats: int, stock_repeats: int | None) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
         command = [bwd, "bench", str(suite), "--json", "--repeats", str(repeats), "--export", folder]
+        command += [] if stock_repeats is None else ["--stock-repeats", str(stock_repeats)]
         lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout.splitlines()
         if not lines:
             sys.exit(f"bwd bench gave no result for {suite}")
@@ -83,6 +84,7 @@ def main() -> int:
     parser.add_argument("suites", nargs="+", type=Path)
     parser.add_argument("--bwd", default="target/release/bwd", help="the binary to run")
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--stock-repeats", type=int, help="fewer for stock; with 0, its first run is its time")
     parser.add_argument("--record", type=Path, help="append one JSON line for each query to this file")
     arguments = parser.parse_args()
 
@@ -90,7 +92,7 @@ def main() -> int:
     print("| --- | ---: | ---: | ---: | ---: | ---: | --- |")
     all_same = True
     for suite in arguments.suites:
-        results = run_suite(arguments.bwd, suite, arguments.repeats)
+        results = run_suite(arguments.bwd, suite, arguments.repeats, arguments.stock_repeats)
         for result in results:
             same = result["same"] and result["duckdb_same"]
             all_same &= same

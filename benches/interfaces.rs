@@ -114,7 +114,7 @@ async fn main() -> Result<()> {
     for query in [
         "SELECT k, v FROM t WHERE k > 50000",
         "SELECT k, max(v * k) FROM t GROUP BY k",
-        "SELECT count(*) FROM t WHERE k % 7 = v % 11",
+        "SELECT count(*) FROM t WHERE k % 7 = v % 11 + 7",
         "SELECT sum(v) FROM t WHERE k IN (SELECT k FROM t WHERE v < 500)",
     ] {
         println!("{query} stops within {:.0?}", time_to_stop(&last, query).await?);

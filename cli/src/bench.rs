@@ -19,6 +19,7 @@ use crate::session;
 pub struct Bench {
     pub json: bool,
     pub repeats: usize,
+    pub stock_repeats: usize,
     pub export: Option<PathBuf>,
 }
 
@@ -32,8 +33,9 @@ struct Runs {
 }
 
 impl Runs {
+    /// Of the warm runs, if there are any.
     fn median(&self) -> f64 {
-        let mut warm = self.milliseconds[1..].to_vec();
+        let mut warm = self.milliseconds[usize::from(self.milliseconds.len() > 1)..].to_vec();
         warm.sort_by(f64::total_cmp);
         warm[warm.len() / 2]
     }
@@ -134,7 +136,7 @@ impl Bench {
     /// A run covers parsing, planning and collecting the result.
     async fn time(&self, query: &Statement, context: &SessionContext, enabled: bool) -> Result<Runs> {
         let mut runs = Runs { milliseconds: Vec::new(), answers: Vec::new(), tables: HashMap::new() };
-        for repeat in 0..=self.repeats {
+        for repeat in 0..=if enabled { self.repeats } else { self.stock_repeats } {
             let (sql, started) = (query.text(repeat), Instant::now());
             let batches = execute(context, &sql).await?;
             runs.milliseconds.push(started.elapsed().as_secs_f64() * 1e3);
@@ -178,5 +180,5 @@ pub async fn demo(session: &session::Options) -> Result<()> {
     let place =
         if names.is_empty() { "the CPU (`bwd devices` says why there is no GPU)".into() } else { names.join(" and ") };
     writeln!(std::io::stdout(), "Making 20 million synthetic taxi trips, and querying them on {place}.\n")?;
-    Bench { json: false, repeats: 5, export: None }.run(include_str!("demo.sql"), session).await
+    Bench { json: false, repeats: 5, stock_repeats: 5, export: None }.run(include_str!("demo.sql"), session).await
 }

@@ -47,6 +47,9 @@ enum Action {
         /// Timed runs of each query, after the first.
         #[arg(long, default_value = "7")]
         repeats: NonZeroUsize,
+        /// The same for stock, where that is too slow to repeat as often. With 0, its first run is its time.
+        #[arg(long, value_name = "REPEATS")]
+        stock_repeats: Option<usize>,
         /// Write each table that the queries read to this folder, as Parquet, for another engine.
         #[arg(long, value_name = "FOLDER")]
         export: Option<PathBuf>,
@@ -62,8 +65,9 @@ async fn run(Arguments { subcommand, shell, session }: Arguments) -> Result<()> 
     match subcommand {
         None => shell.run(&session).await,
         Some(Action::Demo) => bench::demo(&session).await,
-        Some(Action::Bench { file, json, repeats, export }) => {
-            bench::Bench { json, repeats: repeats.get(), export }.run(&script::read(&file)?, &session).await
+        Some(Action::Bench { file, json, repeats, stock_repeats, export }) => {
+            let (repeats, stock_repeats) = (repeats.get(), stock_repeats.unwrap_or(repeats.get()));
+            bench::Bench { json, repeats, stock_repeats, export }.run(&script::read(&file)?, &session).await
         }
         Some(Action::Devices) => shell.list_devices(&session).await,
         Some(Action::Worker(worker)) => worker.run(&session).await,

@@ -12,6 +12,7 @@ use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 
+use super::fragments::Fragments;
 use super::translate::{Expression, substitute};
 use crate::column::{LINE_ROWS, Segment};
 use crate::cpu::{Mask, Rows};
@@ -32,6 +33,7 @@ pub(super) struct Leftover {
     /// The same over `columns` alone, and their reader.
     narrowed: Expression,
     reader: BatchReader,
+    fragments: Option<Fragments>,
     share: OnceLock<f64>,
 }
 
@@ -45,21 +47,25 @@ impl Leftover {
     pub fn new(expr: Expression, why: String, format: &Arc<Format>) -> Result<Self> {
         let columns = Vec::from_iter(collect_columns(&expr).iter().map(Column::index).collect::<BTreeSet<_>>());
         let (narrowed, reader) = (on_columns(&expr, format, &columns)?, BatchReader::new(format, columns.clone())?);
-        Ok(Self { expr, why, columns, narrowed, reader, share: OnceLock::new() })
+        Ok(Self { fragments: Fragments::of(&expr), expr, why, columns, narrowed, reader, share: OnceLock::new() })
     }
 
     /// A flag for each row of `piece`. Fails unless its columns are loaded.
     pub fn passing(&self, segment: &Segment, piece: &Piece) -> Result<BooleanBuffer> {
         let mut batches = self.reader.read(segment, piece)?;
         // Stock compiles a pattern anew for each batch. Joined dictionaries may overflow their keys.
-        if let [first, _, ..] = &batches[..]
+        if let ([first, _, ..], None) = (&batches[..], &self.fragments)
             && let Ok(joined) = concat_batches(first.schema_ref(), &batches)
         {
             batches = vec![joined];
         }
         let mut flags = BooleanBufferBuilder::new(piece.rows.count());
         for batch in batches {
-            flags.append_buffer(&true_rows(&evaluate_sparingly(&self.narrowed, &batch)?)?);
+            let results = match self.fragments.as_ref().and_then(|fragments| fragments.test(batch.column(0))) {
+                Some(results) => Arc::new(results),
+                None => evaluate_sparingly(&self.narrowed, &batch)?,
+            };
+            flags.append_buffer(&true_rows(&results)?);
         }
         Ok(flags.finish())
     }

@@ -1,6 +1,7 @@
 //! Turns a selection into a stream of batches.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::filter_record_batch;
@@ -9,7 +10,7 @@ use datafusion::common::Result;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::fetch::Fetcher;
 use super::filter::Filter;
@@ -20,6 +21,26 @@ use super::translate::Expression;
 use crate::column::Segment;
 use crate::cpu::TILE_ROWS;
 use crate::table::{BatchReader, Execution, Piece, Selection, Task};
+
+/// Tokio's own budget counts batches, and a selective scan may work for long without making one.
+const YIELD_AFTER: Duration = Duration::from_millis(2);
+
+/// The same items, with pauses in which a dropped query ends and other tasks run.
+fn yielding<T>(items: impl Stream<Item = T>) -> impl Stream<Item = T> {
+    let mut resumed = Instant::now();
+    items.then(move |item| {
+        let is_due = resumed.elapsed() > YIELD_AFTER;
+        if is_due {
+            resumed = Instant::now();
+        }
+        async move {
+            if is_due {
+                tokio::task::yield_now().await;
+            }
+            item
+        }
+    })
+}
 
 /// Makes the batches of a scan.
 pub(super) struct Output {
@@ -94,24 +115,20 @@ impl Output {
                     None => groups.push(vec![task]),
                 }
             }
-            stream::iter(groups).map(Ok)
+            stream::iter(groups).map(Result::<_>::Ok)
         });
         let batches =
-            groups.try_flatten().and_then(move |tasks| Arc::clone(&this).read(tasks, batch_size, Arc::clone(&context)));
+            yielding(groups.try_flatten()).map_ok(move |tasks| Arc::clone(&this).read(tasks, batch_size, &context));
         let this = Arc::clone(self);
-        batches.try_flatten().map(move |batch| this.finish(batch?)).boxed()
+        yielding(batches.try_flatten()).map(move |batch| this.finish(batch?)).boxed()
     }
 
     /// The rows of some tasks of one segment.
-    async fn read(self: Arc<Self>, tasks: Vec<Task>, batch_size: usize, context: Arc<TaskContext>) -> Result<Batches> {
+    fn read(self: Arc<Self>, tasks: Vec<Task>, batch_size: usize, context: &Arc<TaskContext>) -> Batches {
         let Execution { snapshot, metrics, .. } = &*self.execution;
-        let (segment, mut pieces) = (Arc::clone(&snapshot.segments[tasks[0].part.segment]), Vec::new());
-        for task in tasks {
-            // A task may find no row, and must still let a dropped query end.
-            tokio::task::coop::consume_budget().await;
-            pieces.extend(task.pieces(snapshot, metrics));
-        }
-        let fetching = self.fetcher.as_ref().map(|fetcher| fetcher.start(&segment, &pieces, &context));
+        let segment = Arc::clone(&snapshot.segments[tasks[0].part.segment]);
+        let pieces: Vec<_> = tasks.iter().flat_map(|task| task.pieces(snapshot, metrics)).collect();
+        let fetching = self.fetcher.as_ref().map(|fetcher| fetcher.start(&segment, &pieces, context));
         let this = Arc::clone(&self);
         let batches =
             pieces.into_iter().flat_map(move |piece| piece.split(batch_size.max(TILE_ROWS / 4))).map(move |piece| {
@@ -119,10 +136,10 @@ impl Output {
                 this.decode(&segment.data, piece).map(|batches| stream::iter(batches).map(Ok))
             });
         let batches = stream::iter(batches).try_flatten().boxed();
-        Ok(match fetching {
+        match fetching {
             Some(fetching) => fetching.join(batches),
             None => batches,
-        })
+        }
     }
 
     /// Leftover filters run one at a time, so that each sees only the survivors of the last.

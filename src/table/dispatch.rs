@@ -16,7 +16,7 @@ use crate::program::{Step, Test};
 /// Launches of one query in flight, so that the host refines one while a device runs the next.
 pub(super) const LAUNCHES_AHEAD: usize = 4;
 /// Undecided rows from which it pays to refine them beside the next launch.
-const UNDECIDED_PER_LAUNCH: usize = 200_000;
+const UNDECIDED_PER_LAUNCH: usize = 60_000;
 const MAX_OVERLAPPED_LAUNCHES: usize = 8;
 /// Bounds what one launch of a scan holds in host memory.
 const REPORT_ROWS: usize = 1 << 26;

@@ -58,7 +58,7 @@ pub(crate) fn column_of(expr: &Expression) -> Option<usize> {
     expr.downcast_ref::<Column>().map(Column::index)
 }
 
-fn literal(expr: &Expression) -> Option<&ScalarValue> {
+pub(crate) fn literal(expr: &Expression) -> Option<&ScalarValue> {
     expr.downcast_ref::<Literal>().map(Literal::value)
 }
 
