@@ -13,6 +13,7 @@ BARS = {
     "… with no GPU": "Range count, no device",
     "TPC-H Q1, scale factor 30": "Q1, all bits",
     "TPC-H Q6, scale factor 30": "Q6, all bits",
+    "TPC-H Q14, a join, scale factor 30": "Q14 at scale factor 30",
     "Top 100, a billion rows": "Top 100",
 }
 LABELS, LONGEST, ROW = 300, 330, 26
