@@ -12,6 +12,10 @@ use datafusion::common::Result;
 use datafusion::prelude::{SessionConfig, SessionContext, col, lit};
 use datafusion_bwd::{BwdTable, Settings, Split};
 
+/// As in the `bwd` binary.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The values of `k` lie evenly below this prime.
 const KEYS: i32 = 100_003;
 const REPEATS: i32 = 5;

@@ -19,7 +19,8 @@ impl Fragments {
         let pattern = column_of(like.expr()).and(literal(like.pattern()))?.try_as_str()??;
         let fragments = pattern.strip_prefix('%')?.strip_suffix('%').filter(|inner| !inner.contains(['_', '\\']))?;
         let finders = fragments.split('%').map(|fragment| Finder::new(fragment).into_owned());
-        Some(Self { finders: finders.collect(), negated: like.negated() })
+        // Stock searches for a single fragment in the same way.
+        fragments.contains('%').then(|| Self { finders: finders.collect(), negated: like.negated() })
     }
 
     /// `None` for a dictionary, whose values stock tests only once each.
@@ -58,7 +59,7 @@ mod tests {
         };
         let strings: StringArray = (0..200).map(|row| (row % 9 > 0).then(|| text(14))).collect();
         let batch = RecordBatch::try_from_iter([("s", Arc::new(strings) as _)]).unwrap();
-        for case in 0..300 {
+        for case in 0..600 {
             let pattern = lit(format!("%{}%", text(6)));
             let like: Expression =
                 Arc::new(LikeExpr::new(case % 2 == 0, false, Arc::new(Column::new("s", 0)), pattern));
@@ -67,6 +68,6 @@ mod tests {
                 taken += 1;
             }
         }
-        assert!(taken > 100);
+        assert!(taken > 20);
     }
 }

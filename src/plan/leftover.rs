@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use datafusion::arrow::array::{Array, ArrayRef, BooleanBufferBuilder, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
-use datafusion::arrow::compute::{concat, concat_batches};
+use datafusion::arrow::compute::concat;
 use datafusion::common::Result;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_expr::expressions::Column;
@@ -52,15 +52,8 @@ impl Leftover {
 
     /// A flag for each row of `piece`. Fails unless its columns are loaded.
     pub fn passing(&self, segment: &Segment, piece: &Piece) -> Result<BooleanBuffer> {
-        let mut batches = self.reader.read(segment, piece)?;
-        // Stock compiles a pattern anew for each batch. Joined dictionaries may overflow their keys.
-        if let ([first, _, ..], None) = (&batches[..], &self.fragments)
-            && let Ok(joined) = concat_batches(first.schema_ref(), &batches)
-        {
-            batches = vec![joined];
-        }
         let mut flags = BooleanBufferBuilder::new(piece.rows.count());
-        for batch in batches {
+        for batch in self.reader.read(segment, piece)? {
             let results = match self.fragments.as_ref().and_then(|fragments| fragments.test(batch.column(0))) {
                 Some(results) => Arc::new(results),
                 None => evaluate_sparingly(&self.narrowed, &batch)?,
