@@ -86,8 +86,9 @@ def main() -> None:
         shell = Shell(arguments.bwd, folder, arguments.devices)
         shell.write("large", arguments.scale, 32)
         shell.write("tiny", 0.001, 4)
-        # The last shows what the machine itself gains from all its cores.
-        for count, each in ((1, share), (arguments.workers, share), (1, len(cores))):
+        # Half the cores leave some of the memory's bandwidth. The last shows what one process gains from all.
+        shares = sorted({max(1, share // 2), share})
+        for count, each in [*((count, each) for each in shares for count in (1, arguments.workers)), (1, len(cores))]:
             with ExitStack() as stack:
                 own = ([cores[(index * each + core) % len(cores)] for core in range(each)] for index in range(count))
                 urls = ",".join(stack.enter_context(shell.worker(cores)) for cores in own)

@@ -36,6 +36,7 @@ class Peer:
     def __init__(self) -> None:
         self.connection = duckdb.connect()
         self.connection.execute("SET enable_progress_bar = false")
+        self.connection.execute("SET integer_division = true")
         self.folders: dict[str, str] = {}
         self.timed: dict[str, Result] = {}
 

@@ -59,19 +59,22 @@ fn processor_time() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// Drops a query that has run for a moment, and returns how much later the process is idle.
-async fn time_to_stop(context: &SessionContext, query: &str) -> Result<Duration> {
+/// Drops a query that has run for a moment, and says how much later the process is idle.
+async fn time_to_stop(context: &SessionContext, query: &str) -> Result<String> {
     // Longer than a scheduler's tick, at which other threads' times are counted.
     const WINDOW: Duration = Duration::from_millis(5);
     let running = tokio::spawn(context.sql(query).await?.collect());
-    tokio::time::sleep(4 * WINDOW).await;
+    tokio::time::sleep(WINDOW).await;
+    if running.is_finished() {
+        return Ok("ends too soon to be dropped".into());
+    }
     let dropped = Instant::now();
     running.abort();
     loop {
         let (since, before) = (dropped.elapsed(), processor_time());
         tokio::time::sleep(WINDOW).await;
         if processor_time() - before < WINDOW / 4 {
-            return Ok(since);
+            return Ok(format!("stops within {since:.0?}"));
         }
     }
 }
@@ -121,7 +124,10 @@ async fn main() -> Result<()> {
         "SELECT count(*) FROM t WHERE k % 7 = v % 11 + 7",
         "SELECT sum(v) FROM t WHERE k IN (SELECT k FROM t WHERE v < 500)",
     ] {
-        println!("{query} stops within {:.0?}", time_to_stop(&last, query).await?);
+        let first = time_to_stop(&last, query).await?;
+        // This waits for any kernel build that the first run has started.
+        last.sql("SELECT * FROM bwd_devices()").await?.collect().await?;
+        println!("{query}: the first run {first}, and the next {}", time_to_stop(&last, query).await?);
     }
     Ok(())
 }

@@ -1,25 +1,35 @@
 #!/usr/bin/env python3
-"""Times every type, distribution, selectivity and kind of query beside stock, and prints the slowest against it."""
+"""Times every type, distribution, selectivity and kind of query beside stock and DuckDB, and lists what loses to stock.
+
+Needs what compare.py needs. Exits with 1 if any answer differs.
+"""
 
 import argparse
-import json
-import subprocess
+import statistics
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+from compare import Result, run_suite
 
 # Each maps a number below 100,000 to a value, in order.
 TYPES = {
-    "int": "CAST({} AS INT)",
-    "bigint": "{} * 92233720368547",
-    "double": "sqrt({})",
-    "decimal": "CAST({} / 100.0 AS DECIMAL(15, 2))",
-    "date": "CAST(CAST({} / 20 AS INT) AS DATE)",
-    "timestamp": "to_timestamp({} * 977)",
-    "string": "concat('name ', 1000 + {} / 100)",
-    "boolean": "({} >= 50000)",
+    "int": "CAST({0} AS INT)",
+    "bigint": "({0} * 46116860184273 + {0} % 7)",
+    "double": "sqrt({0})",
+    "decimal": "CAST({0} / 100.0 AS DECIMAL(15, 2))",
+    "date": "(DATE '1970-01-01' + CAST({0} / 20 AS INT))",
+    "timestamp": "CAST(DATE '1970-01-01' + CAST({0} AS INT) AS TIMESTAMP)",
+    "string": "concat('name ', 1000 + {0} / 100)",
+    "boolean": "({0} >= 50000)",
 }
 RANDOM = "(value * 2654435761 % 100003 % 100000)"
 SHARES = {"none": 0, "0.1%": 100, "10%": 10_000, "half": 50_000, "all": 100_001}
+# Larger results would not fit in memory beside three engines' tables.
+MAX_RESULT_ROWS = 100_000_000
+# A query that seems to lose is timed again, this many times as often, since most such losses are noise.
+SECOND_LOOK = 5
 
 
 def tables(rows: int) -> Iterator[tuple[str, str, str]]:
@@ -32,47 +42,76 @@ def tables(rows: int) -> Iterator[tuple[str, str, str]]:
     yield "100 columns", ", ".join([f"{RANDOM} AS k", *(f"value % {9 + n} AS c{n}" for n in range(97))]), "{}"
 
 
-def statements(rows: int, devices: str, chosen: list[str] | None) -> Iterator[str]:
-    yield f"SET bwd.devices = '{devices}'"
-    for name, columns, value in (table for table in tables(rows) if not chosen or table[0] in chosen):
-        count = rows // 10 if name == "100 columns" else rows
-        yield f"CREATE TABLE t AS SELECT value % 977 AS v, value % 7 AS g, {columns} FROM range({count})"
-        yield "SELECT * FROM bwd_decompose('t')"
-        for share, bound in SHARES.items():
-            where = f"FROM t WHERE k < {value.format(f'({bound} /* vary */)')}"
-            queries = {
-                "count": f"SELECT count(*) {where}",
-                "sum": f"SELECT sum(v) {where}",
-                "groups": f"SELECT g, sum(v), max(v) {where} GROUP BY g",
-                "top 10": f"SELECT k {where} ORDER BY k DESC LIMIT 10",
-                "rows": f"SELECT * {where}",
-            }
-            for kind, query in queries.items():
-                yield f"-- {kind}, {share} kept, {name}, {count:,} rows\n{query}"
-        yield "DROP TABLE t"
+def queries(value: str, rows: int) -> Iterator[tuple[str, str]]:
+    for share, bound in SHARES.items():
+        where = f"FROM t WHERE k < {value.format(f'({bound} /* vary */)')}"
+        yield f"count, {share} kept", f"SELECT count(*) {where}"
+        yield f"sum, {share} kept", f"SELECT sum(v) {where}"
+        yield f"groups, {share} kept", f"SELECT g, sum(v), max(v) {where} GROUP BY g"
+        yield f"top 10, {share} kept", f"SELECT k {where} ORDER BY k DESC LIMIT 10"
+        if rows * min(bound, 100_000) <= MAX_RESULT_ROWS * 100_000:
+            yield f"rows, {share} kept", f"SELECT * {where}"
 
 
-def main() -> None:
+def statements(rows: int, arguments: argparse.Namespace, only: Container[str] | None) -> Iterator[str]:
+    for table, columns, value in tables(rows):
+        count, timed = rows // 10 if table == "100 columns" else rows, list[str]()
+        for devices in arguments.devices:
+            named = [(f"{name}, {table}, devices {devices}", query) for name, query in queries(value, count)]
+            chosen = [f"-- {name}\n{query}" for name, query in named if only is None or name in only]
+            timed += [f"SET bwd.devices = '{devices}'", "SELECT * FROM bwd_decompose('t')", *chosen] if chosen else []
+        if timed and table in arguments.tables:
+            yield f"CREATE TABLE t AS SELECT value % 977 AS v, value % 7 AS g, {columns} FROM range({count})"
+            yield from [*timed, "DROP TABLE t"]
+
+
+def run(rows: int, arguments: argparse.Namespace, repeats: int, only: Container[str] | None = None) -> list[Result]:
+    with tempfile.NamedTemporaryFile("w", suffix=".sql") as suite:
+        print(";\n".join(statements(rows, arguments, only)), file=suite, flush=True)
+        return run_suite(arguments.bwd, Path(suite.name), repeats, None)
+
+
+def losses(results: list[Result]) -> list[Result]:
+    """Those that are slower than stock by both 10% and 0.2 ms."""
+    return [one for one in results if one["bwd_ms"] > max(1.1 * one["stock_ms"], one["stock_ms"] + 0.2)]
+
+
+def median_gain(results: list[Result], peer: str, ours: str) -> str:
+    return f"{statistics.median(result[peer] / result[ours] for result in results):.1f}x"
+
+
+def main() -> int:
+    names = [name for name, _, _ in tables(1)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="+", type=int)
     parser.add_argument("--bwd", default="target/release/bwd", help="the binary to run")
-    parser.add_argument("--devices", choices=["auto", "all", "none"], default="auto")
-    parser.add_argument("--tables", nargs="+", choices=[name for name, _, _ in tables(1)], help="only these")
+    parser.add_argument("--devices", nargs="+", choices=["auto", "all", "none"], default=["auto", "none"])
+    parser.add_argument("--tables", nargs="+", choices=names, default=names)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--once", action="store_true", help="do not time again the queries that seem to lose")
     arguments = parser.parse_args()
+
+    print("| Rows | Devices | Against stock | First runs | Against DuckDB | Slower than stock |")
+    print("| ---: | --- | ---: | ---: | ---: | ---: |")
+    all_same = True
     for rows in arguments.rows:
-        with tempfile.NamedTemporaryFile("w", suffix=".sql") as suite:
-            print(";\n".join(statements(rows, arguments.devices, arguments.tables)), file=suite, flush=True)
-            command = [arguments.bwd, "bench", suite.name, "--json", "--repeats", str(arguments.repeats)]
-            output = subprocess.check_output(command)
-        results = sorted(map(json.loads, output.splitlines()), key=lambda run: run["stock_ms"] / run["bwd_ms"])
-        slower = [run for run in results if run["bwd_ms"] > max(1.1 * run["stock_ms"], run["stock_ms"] + 0.2)]
-        middle = results[len(results) // 2]
-        print(f"{rows:,} rows: the median is {middle['stock_ms'] / middle['bwd_ms']:.1f}x stock", end="; ")
-        print(f"{len(slower)} of {len(results)} queries are slower by both 10% and 0.2 ms")
-        for run in slower:
-            print(f"{run['bwd_ms']:10.2f} against {run['stock_ms']:8.2f} ms  {run['name']}", flush=True)
+        results = run(rows, arguments, arguments.repeats)
+        slower = losses(results)
+        if slower and not arguments.once:
+            slower = losses(run(rows, arguments, SECOND_LOOK * arguments.repeats, {loss["name"] for loss in slower}))
+        for devices in arguments.devices:
+            own, lost = ([one for one in some if one["name"].endswith(f" {devices}")] for some in (results, slower))
+            peers = [("stock_ms", "bwd_ms"), ("stock_first_ms", "first_ms"), ("duckdb_ms", "bwd_ms")]
+            gains = " | ".join(median_gain(own, peer, ours) for peer, ours in peers)
+            print(f"| {rows:,} | {devices} | {gains} | {len(lost)} of {len(own)} |", flush=True)
+        for loss in slower:
+            print(f"{loss['bwd_ms']:10.2f} against {loss['stock_ms']:8.2f} ms  {loss['name']}", file=sys.stderr)
+        for result in results:
+            if not (result["same"] and result["duckdb_same"]):
+                print(f"the answers differ: {result['name']}", file=sys.stderr)
+                all_same = False
+    return 0 if all_same else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

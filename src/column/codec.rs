@@ -141,10 +141,14 @@ pub(crate) fn array_from_keys(
 
 #[simd]
 fn values_from_keys<S: Simd, T: Integer>(_: S, layout: Layout, keys: impl ExactSizeIterator<Item = i128>) -> Buffer {
-    let mut values = vec![T::default(); keys.len()];
-    for (value, key) in values.iter_mut().zip(keys) {
-        *value = T::from_key(key);
+    let (mut values, mut count) = (Vec::with_capacity(keys.len()), 0);
+    // `extend` would be compiled on its own, without the vector instructions.
+    for (value, key) in values.spare_capacity_mut().iter_mut().zip(keys) {
+        value.write(T::from_key(key));
+        count += 1;
     }
+    // SAFETY: the loop has written the first `count` values.
+    unsafe { values.set_len(count) };
     if let Layout::Float(_) = layout {
         values.iter_mut().for_each(|value| *value = flip_negative(*value));
     }

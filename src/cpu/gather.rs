@@ -14,25 +14,23 @@ const LINES_IN_FLIGHT: usize = 64;
 /// With fewer rows in a line, moving their codes one by one beats compressing all vectors.
 const FEW_TO_MOVE: usize = 48;
 
-/// The codes of one line's rows. `half` is scratch space.
+/// Fills `codes` with those of `rows` in line `index`. `half` is scratch space.
 #[simd]
 pub(super) fn decode_codes<S: Simd>(
     simd: S,
     planes: &Planes,
-    line: usize,
+    (index, rows): (usize, &Line),
     half: &mut LineCodes,
-    codes: &mut [u64; LINE_ROWS],
+    codes: &mut [u64],
 ) {
     let high_planes = planes.width().saturating_sub(32);
-    decode_line(simd, planes.slice(high_planes..planes.width()), planes.stride(), line, half);
-    for (code, &low) in codes.iter_mut().zip(&half.0) {
-        *code = low.into();
-    }
+    decode_line(simd, planes.slice(high_planes..planes.width()), planes.stride(), index, half);
+    close_up(simd, rows, half);
+    codes.iter_mut().zip(&half.0).for_each(|(code, &low)| *code = low.into());
     if high_planes > 0 {
-        decode_line(simd, planes.slice(0..high_planes), planes.stride(), line, half);
-        for (code, &high) in codes.iter_mut().zip(&half.0) {
-            *code |= u64::from(high) << 32;
-        }
+        decode_line(simd, planes.slice(0..high_planes), planes.stride(), index, half);
+        close_up(simd, rows, half);
+        codes.iter_mut().zip(&half.0).for_each(|(code, &high)| *code |= u64::from(high) << 32);
     }
 }
 
@@ -58,7 +56,7 @@ pub(super) fn gather_nullable(column: &CodedColumn, rows: &Rows) -> Vec<Option<u
 
 /// Makes `offset + code * scale` of each code, modulo 2^64.
 #[inline(always)]
-pub(super) fn rescale(codes: &mut [u64], (scale, offset): (u64, u64)) {
+pub(crate) fn rescale(codes: &mut [u64], (scale, offset): (u64, u64)) {
     match (scale, offset) {
         (1, 0) => {}
         (1, _) => codes.iter_mut().for_each(|code| *code = code.wrapping_add(offset)),
@@ -68,26 +66,12 @@ pub(super) fn rescale(codes: &mut [u64], (scale, offset): (u64, u64)) {
 
 #[simd]
 fn gather_masked<S: Simd>(simd: S, planes: &Planes, mask: &Mask, codes: &mut Vec<u64>) {
-    let high_planes = planes.width().saturating_sub(32);
     let (mut half, mut count) = (LineCodes([0; LINE_ROWS]), 0);
     codes.resize(mask.count(), 0);
-    for (index, line) in mask.lines.iter().enumerate().filter(|(_, line)| !line.is_empty()) {
+    for (index, line) in (mask.first_line..).zip(&mask.lines).filter(|(_, line)| !line.is_empty()) {
         let codes = &mut codes[count..][..line.count()];
         count += codes.len();
-        decode_line(
-            simd,
-            planes.slice(high_planes..planes.width()),
-            planes.stride(),
-            mask.first_line + index,
-            &mut half,
-        );
-        close_up(simd, line, &mut half);
-        codes.iter_mut().zip(&half.0).for_each(|(code, &low)| *code = low.into());
-        if high_planes > 0 {
-            decode_line(simd, planes.slice(0..high_planes), planes.stride(), mask.first_line + index, &mut half);
-            close_up(simd, line, &mut half);
-            codes.iter_mut().zip(&half.0).for_each(|(code, &high)| *code |= u64::from(high) << 32);
-        }
+        decode_codes(simd, planes, (index, line), &mut half, codes);
     }
 }
 

@@ -12,7 +12,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, mask32x16, u32x16};
 use fearless_simd_macros::simd;
 
-use super::lanes::{append, load_padded};
+use super::lanes::append;
 use super::{Mask, SegmentView, TILE_ROWS, evaluate};
 use crate::column::{Planes, SEGMENT_ROWS, SIMD, prefetch};
 use crate::program::{Step, Tie, compare_plane};
@@ -80,45 +80,48 @@ impl Records {
             }
         }
         if undecided > 0 {
-            *self = self.filtered(
+            self.retain(
                 simd,
                 #[inline(always)]
-                |at, records| (records.simd_ne(REJECTED), records & ROW, load_padded(simd, &self.positions[at..], 0)),
+                |records, _, _| (records.simd_ne(REJECTED), records & ROW),
             );
         }
         undecided as usize
     }
 
-    /// What `keep` makes of each 16 records, given their index: which to keep, and their new records and positions.
+    /// Shows `keep` each 16 records, their positions, and all records from those on. It says which to keep, and as what.
     #[inline(always)]
-    fn filtered<S: Simd>(
-        &self,
+    fn retain<S: Simd>(
+        &mut self,
         simd: S,
-        mut keep: impl FnMut(usize, u32x16<S>) -> (mask32x16<S>, u32x16<S>, u32x16<S>),
-    ) -> Self {
-        let room = self.records.len() + 16;
-        let (mut kept, mut count) = (Self { records: vec![0; room], positions: vec![0; room] }, 0);
-        for at in (0..self.records.len()).step_by(16) {
-            let (chosen, records, positions) = keep(at, load_padded(simd, &self.records[at..], REJECTED));
-            append(positions, chosen, &mut kept.positions[count..]);
-            count += append(records, chosen, &mut kept.records[count..]);
+        mut keep: impl FnMut(u32x16<S>, u32x16<S>, &[u32]) -> (mask32x16<S>, u32x16<S>),
+    ) {
+        let (padded, mut count) = (self.records.len().next_multiple_of(16), 0);
+        self.records.resize(padded, REJECTED);
+        self.positions.resize(padded, 0);
+        let (records, positions) = (&mut self.records[..], &mut self.positions[..]);
+        for at in (0..padded).step_by(16) {
+            let own = u32x16::from_slice(simd, &positions[at..][..16]);
+            let (chosen, kept) = keep(u32x16::from_slice(simd, &records[at..][..16]), own, &records[at..]);
+            append(own, chosen, &mut positions[count..]);
+            count += append(kept, chosen, &mut records[count..]);
         }
-        kept.records.truncate(count);
-        kept.positions.truncate(count);
-        kept
+        self.records.truncate(count);
+        self.positions.truncate(count);
     }
 
     /// The records of tie `number` that have the bits of `side`, with their indices here as positions.
     #[simd]
     fn tied<S: Simd>(&self, simd: S, number: u32, side: u32) -> Self {
-        let lanes = u32x16::from_fn(simd, |lane| lane as u32);
-        self.filtered(
+        let room = || Vec::with_capacity(self.records.len() + 16);
+        let mut tied = Self { records: room(), positions: room() };
+        tied.extend(&self.records, 0..self.records.len());
+        tied.retain(
             simd,
             #[inline(always)]
-            |at, records| {
-                ((records >> TIE_SHIFT).simd_eq(number) & (records & side).simd_eq(side), records, lanes + at as u32)
-            },
-        )
+            |records, _, _| ((records >> TIE_SHIFT).simd_eq(number) & (records & side).simd_eq(side), records),
+        );
+        tied
     }
 
     /// Carries a range test on from plane `from` until no row is tied, and marks those that fail in `verdicts`.
@@ -130,19 +133,20 @@ impl Records {
             let word_of = |record: u32| (record & ROW) as usize / 32;
             self.records.iter().take(ROWS_AHEAD).for_each(|&record| prefetch(words, word_of(record)));
             let bounds = tie.range.bits(plane).map(|bit| mask32x16::splat(simd, bit));
-            self = self.filtered(
+            self.retain(
                 simd,
                 #[inline(always)]
-                |at, records| {
-                    for &later in self.records.get(at + ROWS_AHEAD..).unwrap_or_default().iter().take(16) {
-                        prefetch(words, word_of(later));
+                |records, positions, rest| {
+                    if let Some(later) = rest.get(ROWS_AHEAD..).and_then(<[u32]>::first_chunk::<16>) {
+                        later.iter().for_each(|&record| prefetch(words, word_of(record)));
                     }
+                    // Lanes past the end read the last word.
                     let mut found = [0; 16];
-                    for (word, &record) in found.iter_mut().zip(&self.records[at..]) {
-                        *word = words[word_of(record)];
+                    for (word, &record) in found.iter_mut().zip(&rest[..16]) {
+                        *word = words[word_of(record).min(words.len() - 1)];
                     }
                     let bits = ((u32x16::from_slice(simd, &found) >> (records & 31)) & 1).simd_eq(1);
-                    let (real, positions) = (records.simd_ne(REJECTED), load_padded(simd, &self.positions[at..], 0));
+                    let real = records.simd_ne(REJECTED);
                     let mut tied = [(records & SIDES[0]).simd_ne(0), (records & SIDES[1]).simd_ne(0)];
                     let outside = compare_plane(&mut tied, bounds, bits);
                     let open = real & !outside & (tied[0] | tied[1]);
@@ -152,11 +156,8 @@ impl Records {
                         &mut failed[failures..],
                     );
                     let zero = u32x16::splat(simd, 0);
-                    (
-                        open,
-                        (records & ROW) | tied[0].select(zero + SIDES[0], zero) | tied[1].select(zero + SIDES[1], zero),
-                        positions,
-                    )
+                    let sides = tied[0].select(zero + SIDES[0], zero) | tied[1].select(zero + SIDES[1], zero);
+                    (open, (records & ROW) | sides)
                 },
             );
             if self.records.is_empty() {

@@ -6,7 +6,7 @@ use fearless_simd::dispatch;
 
 use super::Rows;
 use super::gather::{decode_codes, gather_nullable};
-use crate::column::{CodedColumn, LINE_ROWS, LineCodes, Planes, PlanesWriter, SIMD, Storage};
+use crate::column::{CodedColumn, LINE_ROWS, Line, LineCodes, Planes, PlanesWriter, SIMD, Storage};
 use crate::program::Approximation;
 
 /// The codes of about `count` evenly spread rows, less the NULLs.
@@ -24,7 +24,7 @@ pub(crate) fn sketch_planes(planes: &Planes, rows: usize, approximation: &Approx
     let mut writer = PlanesWriter::new(storage.lines_mut(), rows);
     let (mut codes, mut half) = ([0; LINE_ROWS], LineCodes([0; LINE_ROWS]));
     for (line, start) in (0..rows).step_by(LINE_ROWS).enumerate() {
-        dispatch!(*SIMD, simd => decode_codes(simd, planes, line, &mut half, &mut codes));
+        dispatch!(*SIMD, simd => decode_codes(simd, planes, (line, &Line::FULL), &mut half, &mut codes));
         writer.extend(&codes[..LINE_ROWS.min(rows - start)], |code| approximation.bucket(code));
     }
     writer.finish();

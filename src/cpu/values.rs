@@ -35,24 +35,21 @@ impl Values {
         line: &Line,
         meaning: (u64, u64),
     ) -> &mut [u64] {
-        let (count, values, mut next) = (line.count(), &mut self.values, 0);
-        if count < VERY_FEW_ROWS {
-            let mut rows = [0; VERY_FEW_ROWS];
+        let line = if line.count() < FEW_ROWS { line } else { &Line::FULL };
+        let values = &mut self.values[..line.count()];
+        if values.len() < VERY_FEW_ROWS {
+            let (mut rows, mut next) = ([0; VERY_FEW_ROWS], 0);
             line.for_each_row(|row| (rows[next], values[next], next) = (row, 0, next + 1));
             for plane in planes.slice(0..planes.width()).chunks_exact(planes.stride()) {
                 prefetch(plane, index + LINES_AHEAD);
                 let words = plane[index].words();
-                for (value, row) in values.iter_mut().zip(&rows[..count]) {
+                for (value, row) in values.iter_mut().zip(&rows) {
                     *value = *value << 1 | words[row / 64 % 8] >> (row % 64) & 1;
                 }
             }
         } else {
-            decode_codes(simd, planes, index, &mut self.scratch, values);
-            if count < FEW_ROWS {
-                line.for_each_row(|row| (values[next], next) = (values[row], next + 1));
-            }
+            decode_codes(simd, planes, (index, line), &mut self.scratch, values);
         }
-        let values = &mut values[..if count < FEW_ROWS { count } else { LINE_ROWS }];
         rescale(values, meaning);
         values
     }

@@ -37,28 +37,29 @@ pub(super) struct Leftover {
     share: OnceLock<f64>,
 }
 
-/// `expr` over just `columns` of its table.
-pub(super) fn on_columns(expr: &Expression, format: &Format, columns: &[usize]) -> Result<Expression> {
-    let position = |column| columns.iter().position(|&other| other == column).unwrap_or_default();
-    substitute(expr, |column| Arc::new(Column::new(format.schema.field(column).name(), position(column))))
-}
-
 impl Leftover {
     pub fn new(expr: Expression, why: String, format: &Arc<Format>) -> Result<Self> {
         let columns = Vec::from_iter(collect_columns(&expr).iter().map(Column::index).collect::<BTreeSet<_>>());
-        let (narrowed, reader) = (on_columns(&expr, format, &columns)?, BatchReader::new(format, columns.clone())?);
+        let position = |column| columns.partition_point(|&other| other < column);
+        let narrowed =
+            substitute(&expr, |column| Arc::new(Column::new(format.schema.field(column).name(), position(column))))?;
+        let reader = BatchReader::new(format, columns.clone())?;
         Ok(Self { fragments: Fragments::of(&expr), expr, why, columns, narrowed, reader, share: OnceLock::new() })
+    }
+
+    /// A flag for each row of a batch of its columns.
+    pub fn test(&self, batch: &RecordBatch) -> Result<BooleanBuffer> {
+        true_rows(&match self.fragments.as_ref().and_then(|fragments| fragments.test(batch.column(0))) {
+            Some(results) => Arc::new(results),
+            None => evaluate_sparingly(&self.narrowed, batch)?,
+        })
     }
 
     /// A flag for each row of `piece`. Fails unless its columns are loaded.
     pub fn passing(&self, segment: &Segment, piece: &Piece) -> Result<BooleanBuffer> {
         let mut flags = BooleanBufferBuilder::new(piece.rows.count());
         for batch in self.reader.read(segment, piece)? {
-            let results = match self.fragments.as_ref().and_then(|fragments| fragments.test(batch.column(0))) {
-                Some(results) => Arc::new(results),
-                None => evaluate_sparingly(&self.narrowed, &batch)?,
-            };
-            flags.append_buffer(&true_rows(&results)?);
+            flags.append_buffer(&self.test(&batch)?);
         }
         Ok(flags.finish())
     }
@@ -82,7 +83,7 @@ impl Leftover {
 
 /// Stock skips the right side of AND and OR where a batch's left side allows it, so whether it fails
 /// depends on how rows fall into batches. This fails only if the filter does on a row by itself.
-pub(super) fn evaluate_sparingly(filter: &Expression, batch: &RecordBatch) -> Result<ArrayRef> {
+fn evaluate_sparingly(filter: &Expression, batch: &RecordBatch) -> Result<ArrayRef> {
     let (rows, half) = (batch.num_rows(), batch.num_rows() / 2);
     match filter.evaluate(batch) {
         Err(_) if rows > 1 => {

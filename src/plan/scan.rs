@@ -46,9 +46,10 @@ pub(super) struct BwdScanExec {
 
 debug_by_name!(BwdScanExec);
 
-/// How many partitions a scan of `filter` has.
-pub(super) fn partition_count(filter: &Filter) -> usize {
-    partitions_for(filter.selection.rows(), filter.execution.options.threads)
+/// How many partitions a scan of `filter` has. Wide rows are shared out sooner, down to a tile each.
+pub(super) fn partition_count(filter: &Filter, output: &Output) -> usize {
+    let (rows, threads) = (filter.selection.rows(), filter.execution.options.threads);
+    partitions_for(rows * output.projection.len().div_ceil(2).max(1), threads.min(rows.div_ceil(TILE_ROWS)))
 }
 
 impl BwdScanExec {
@@ -57,7 +58,7 @@ impl BwdScanExec {
         Self {
             properties: properties(
                 Arc::clone(&output.schema),
-                if first_rows_do { 1 } else { partition_count(&filter) },
+                if first_rows_do { 1 } else { partition_count(&filter, &output) },
             ),
             filter: Arc::new(filter),
             output,

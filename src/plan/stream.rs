@@ -7,17 +7,15 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
-use datafusion::common::cast::as_boolean_array;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::fetch::Fetcher;
 use super::filter::Filter;
-use super::leftover::{Leftover, evaluate_sparingly, on_columns};
+use super::leftover::Leftover;
 use super::operator::{Batches, counted};
 use super::source::FileReader;
-use super::translate::Expression;
 use crate::column::Segment;
 use crate::cpu::TILE_ROWS;
 use crate::table::{BatchReader, Execution, Piece, Selection, Task};
@@ -53,8 +51,8 @@ pub(super) struct Output {
     fetcher: Option<Fetcher>,
     /// Leftover filters that run before the projection is decoded.
     early_filters: Vec<Arc<Leftover>>,
-    /// Those of a scan that fetches from files, which is told all its rows beforehand.
-    late_filters: Vec<Expression>,
+    /// Those of a scan that fetches from files, which is told all its rows beforehand. Each has its columns' places.
+    late_filters: Vec<(Vec<usize>, Arc<Leftover>)>,
     files: Option<FileReader>,
 }
 
@@ -68,10 +66,9 @@ impl Output {
         let (mut fetcher, mut early_filters, mut late_filters) = (None, filter.leftovers.clone(), Vec::new());
         if let Some(files) = files.filter(|_| columns.iter().any(|&column| !format.loaded[column])) {
             fetcher = Some(Fetcher::new(files, format, &columns)?);
-            late_filters = early_filters
-                .drain(..)
-                .map(|leftover| on_columns(&leftover.expr, format, &columns))
-                .collect::<Result<_>>()?;
+            let place = |column: &usize| columns.iter().position(|other| other == column);
+            let placed = |leftover: Arc<Leftover>| (leftover.columns.iter().filter_map(place).collect(), leftover);
+            late_filters = early_filters.drain(..).map(placed).collect();
         } else {
             columns.truncate(projection.len());
         }
@@ -156,12 +153,12 @@ impl Output {
     }
 
     fn finish(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
-        for (index, leftover) in self.late_filters.iter().enumerate() {
-            let passing = evaluate_sparingly(leftover, &batch)?;
+        for (index, (places, leftover)) in self.late_filters.iter().enumerate() {
+            let passing = leftover.test(&batch.project(places)?)?;
             if index + 1 == self.late_filters.len() {
                 batch = batch.project(&(0..self.projection.len()).collect::<Vec<_>>())?;
             }
-            batch = filter_record_batch(&batch, as_boolean_array(&passing)?)?;
+            batch = filter_record_batch(&batch, &passing.into())?;
             if batch.num_rows() == 0 {
                 return Ok(RecordBatch::new_empty(Arc::clone(&self.schema)));
             }

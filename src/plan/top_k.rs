@@ -51,7 +51,7 @@ debug_by_name!(BwdTopKExec);
 impl BwdTopKExec {
     pub fn new(scan: &BwdScanExec, orders: Vec<Order>, all_keys: bool, k: usize) -> Self {
         // Otherwise any number of rows may tie.
-        let partitions = if all_keys { 1 } else { partition_count(&scan.filter) };
+        let partitions = if all_keys { 1 } else { partition_count(&scan.filter, &scan.output) };
         let (filter, output) = (Arc::clone(&scan.filter), Arc::clone(&scan.output));
         Self {
             filter,

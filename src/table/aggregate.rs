@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::dispatch::Work;
-use super::{Execution, Selection, on_pool};
+use super::pool::on_pool_unless;
+use super::{Execution, Selection};
 use crate::cpu::Aggregator;
 use crate::device::{AggregateKernel, Device, DeviceError};
 use crate::program::{Aggregation, Approximation, Step, Totals, bind};
@@ -75,6 +76,7 @@ impl Execution {
             idle: Mutex::default(),
         });
         let cells = program.groups * program.slots.len();
+        let few_cells = cells <= Totals::JOB_CELLS;
         // A thread's own totals must be worth clearing and merging.
         let threads = (MAX_TOTALS_BYTES / size_of::<u128>()).min(selection.rows()) / cells;
         let weight = 2 * (program.nodes.len() + program.slots.len());
@@ -107,22 +109,17 @@ impl Execution {
                 if let (Some(table), Ok(kernel)) = (outcome.table.clone(), bound.kernel(outcome.device).cloned()) {
                     let (earlier, program) = (from_devices.take(), Arc::clone(program));
                     let add =
-                        move || merge(Vec::from_iter(earlier.into_iter().chain([kernel.totals(&table)])), &program);
-                    from_devices = Some(by_size(cells, add).await?);
+                        move || Ok(merge(Vec::from_iter(earlier.into_iter().chain([kernel.totals(&table)])), &program));
+                    from_devices = Some(on_pool_unless(few_cells, add).await?);
                 }
             }
         }
         let (aggregators, program) = (std::mem::take(&mut *bound.idle.lock()), Arc::clone(program));
-        by_size(cells, move || {
-            merge(aggregators.into_iter().map(Aggregator::finish).chain(from_devices).collect(), &program)
+        on_pool_unless(few_cells, move || {
+            Ok(merge(aggregators.into_iter().map(Aggregator::finish).chain(from_devices).collect(), &program))
         })
         .await
     }
-}
-
-/// Does work on few cells in place, and on many in the pool.
-async fn by_size<T: Send + 'static>(cells: usize, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    if cells <= Totals::JOB_CELLS { Ok(work()) } else { on_pool(|| Ok(work())).await }
 }
 
 fn merge(mut others: Vec<Totals>, program: &Aggregation) -> Totals {

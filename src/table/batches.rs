@@ -1,5 +1,6 @@
 //! Chosen rows of a segment, as Arrow.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,6 +14,11 @@ use datafusion::common::{Result, internal_err};
 use super::{Format, Piece};
 use crate::column::{CodedColumn, Column, LINE_ROWS, Line, Planes, Segment};
 use crate::cpu::{self, Mask, Rows, TILE_ROWS};
+
+thread_local! {
+    /// Room for one batch's codes. A new one would have to be cleared, and loaded into the cache.
+    static CODES: Cell<Vec<u64>> = const { Cell::new(Vec::new()) };
+}
 
 /// Reads some of the loaded columns.
 pub(crate) struct BatchReader {
@@ -51,7 +57,7 @@ impl BatchReader {
     /// One batch or, where a column stayed Arrow, one for each of its arrays, which are not copied whole.
     pub fn read(&self, segment: &Segment, piece: &Piece) -> Result<Vec<RecordBatch>> {
         let count = piece.rows.count();
-        let mut codes = Vec::new();
+        let mut codes = CODES.take();
         let mut decoded = Vec::with_capacity(self.columns.len());
         for &column in &self.columns {
             decoded.push(match (&segment.columns[column], &self.format.codecs[column]) {
@@ -62,6 +68,9 @@ impl BatchReader {
                 }
                 _ => None,
             });
+        }
+        if codes.capacity() <= 2 * TILE_ROWS {
+            CODES.set(codes);
         }
         if decoded.iter().all(Option::is_some) {
             return Ok(vec![self.batch(decoded.into_iter().flatten().collect(), count)?]);

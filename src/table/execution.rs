@@ -8,7 +8,7 @@ use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet, MetricB
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-use super::dispatch::{LAUNCHES_AHEAD, Work};
+use super::dispatch::{MAX_OVERLAPPED_LAUNCHES, Work};
 use super::pool::share;
 use super::{Selection, Snapshot, Table, Task, Use};
 use crate::device::{self, Device};
@@ -151,7 +151,7 @@ impl Execution {
             }
             .boxed()
         });
-        let counts = stream::iter(launches.collect::<Vec<_>>()).buffer_unordered(LAUNCHES_AHEAD);
+        let counts = stream::iter(launches.collect::<Vec<_>>()).buffer_unordered(MAX_OVERLAPPED_LAUNCHES);
         counts.try_fold(selection.rows() - open.rows(), |total, count| async move { Ok(total + count) }).await
     }
 

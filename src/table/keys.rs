@@ -9,8 +9,10 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
 
 use super::dispatch::Work;
-use super::{Execution, Selection, Task, Use, on_pool};
+use super::pool::on_pool_unless;
+use super::{Execution, Selection, Task, Use};
 use crate::column::{Encoding, LINE_ROWS, Recoding};
+use crate::cpu::rescale;
 use crate::device::Marking;
 use crate::program::{ColumnFacts, KeyCollector, KeySet, Predicate};
 
@@ -27,7 +29,6 @@ const SMALL_SET_BYTES: usize = 256 << 10;
 pub(crate) type RankMap = Arc<dyn Fn(&mut [u64]) + Send + Sync>;
 
 /// An integer column of one table, matched with a column of another.
-#[derive(Clone)]
 pub(crate) struct KeyColumn {
     pub execution: Arc<Execution>,
     pub column: usize,
@@ -62,24 +63,18 @@ impl KeyColumn {
         let weight = COLUMN_WEIGHT * if column.is_some() { 3 } else { 1 };
         let sums =
             self.execution.share(tasks, (weight, usize::MAX), move |Execution { snapshot, metrics, .. }, tasks| {
-                let (mut codes, mut sum) = ([Vec::new(), Vec::new()], 0);
+                let (mut keys, mut ranks, mut sum) = (Vec::new(), Vec::new(), 0);
                 for task in tasks {
-                    let (segment, pieces) =
-                        (&snapshot.segments[task.part.segment].data, task.pieces(snapshot, metrics));
-                    let columns = [Some((key, target)), column.map(|column| (column, snapshot.domain(column)))];
-                    let _timer = metrics.output_time.timer();
+                    let (segment, pieces) = (snapshot.view(task.part.segment), task.pieces(snapshot, metrics));
+                    let (coded, _timer) = (segment.data.coded(key), metrics.output_time.timer());
                     for piece in pieces.into_iter().flat_map(|piece| piece.split(VECTOR_ROWS)) {
-                        for ((column, to), codes) in columns.into_iter().flatten().zip(&mut codes) {
-                            let coded = segment.coded(column);
-                            piece.gather(column, &coded.planes, codes);
-                            if coded.null_count == segment.rows {
-                                codes.fill(0);
-                            } else {
-                                Recoding { from: coded.encoding, to }.apply(codes);
-                            }
+                        piece.gather(key, &coded.planes, &mut keys);
+                        Recoding { from: coded.encoding, to: target }.apply(&mut keys);
+                        if let Some(column) = column {
+                            piece.gather(column, &segment.data.coded(column).planes, &mut ranks);
+                            rescale(&mut ranks, segment.facts[column].on_codes(1, 0));
                         }
-                        let [keys, ranks] = &mut codes;
-                        sum += visit(keys, ranks);
+                        sum += visit(&mut keys, &mut ranks);
                     }
                 }
                 sum
@@ -128,8 +123,7 @@ impl KeyColumn {
             });
             count += add.await?;
         }
-        let finish = move || Ok((reclaim(collector)?.finish(bitmaps), count));
-        if bytes <= SMALL_SET_BYTES { finish() } else { on_pool(finish).await }
+        on_pool_unless(bytes <= SMALL_SET_BYTES, move || Ok((reclaim(collector)?.finish(bitmaps), count))).await
     }
 
     /// For each position in `keys`, what `map` makes of that row's rank in `column`, and then a zero for

@@ -25,6 +25,14 @@ where
     async { receiver.await.map_err(|_| internal_datafusion_err!("a bwd worker thread panicked"))? }
 }
 
+/// Does `work` in place if it is so `brief` that waking a thread would take longer, and otherwise on the pool.
+pub(super) async fn on_pool_unless<T: Send + 'static>(
+    brief: bool,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if brief { work() } else { on_pool(work).await }
+}
+
 struct CancelOnDrop(Arc<AtomicBool>);
 
 impl Drop for CancelOnDrop {

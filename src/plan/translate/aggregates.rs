@@ -26,7 +26,7 @@ const MAX_CELLS: usize = 1 << 25;
 const SMALL_CELLS: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Function {
+pub(in crate::plan) enum Function {
     Count,
     Sum,
     Avg,
@@ -50,7 +50,7 @@ impl Function {
 
 /// One aggregate of a query, over the table's columns.
 #[derive(Clone)]
-pub(crate) struct AggregateCall {
+pub(in crate::plan) struct AggregateCall {
     pub stock: Arc<AggregateFunctionExpr>,
     pub arguments: Vec<Expression>,
     pub filter: Option<Expression>,
@@ -250,7 +250,7 @@ enum Output {
 }
 
 /// A whole aggregation. The first slot of each program counts its rows.
-pub(crate) struct Grouped {
+pub(in crate::plan) struct Grouped {
     /// The first is the main one.
     pub programs: Vec<Arc<Aggregation>>,
     keys: Vec<(Key, usize)>,

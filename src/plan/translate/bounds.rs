@@ -29,7 +29,7 @@ enum Method {
     },
 }
 
-pub(crate) struct Bounding {
+pub(in crate::plan) struct Bounding {
     pub program: Arc<Aggregation>,
     count: usize,
     method: Method,
@@ -37,7 +37,7 @@ pub(crate) struct Bounding {
 }
 
 /// Both ends, and a remark for the user.
-pub(crate) type Bounds = (Option<[ScalarValue; 2]>, Option<&'static str>);
+pub(in crate::plan) type Bounds = (Option<[ScalarValue; 2]>, Option<&'static str>);
 
 impl Bounding {
     /// `slack` is as in [`Side`]. `data_type` is the aggregate's.

@@ -15,11 +15,11 @@ use crate::program::{Aggregation, KeySet, Node, NodeId, Operator, Predicate};
 use crate::table::Snapshot;
 
 /// Up to this many possible values, a joined column's groups are numbered by those that occur.
-pub(crate) const MAX_RENUMBERED_RANKS: u64 = 1 << 16;
+pub(in crate::plan) const MAX_RENUMBERED_RANKS: u64 = 1 << 16;
 
 /// One decomposed column of a joined table.
 #[derive(Clone)]
-pub(crate) struct JoinedColumn {
+pub(in crate::plan) struct JoinedColumn {
     pub snapshot: Arc<Snapshot>,
     pub column: usize,
     pub domain: Encoding,
@@ -28,14 +28,14 @@ pub(crate) struct JoinedColumn {
 }
 
 /// The scanned table's columns, and then those of all joined tables.
-pub(crate) struct JoinedColumns {
+pub(in crate::plan) struct JoinedColumns {
     pub schema: SchemaRef,
     /// `None` for the scanned table's own, and where values do not decompose.
     pub columns: Vec<Option<JoinedColumn>>,
 }
 
 /// How to find a joined column's rank from a key of the scanned table.
-pub(crate) struct Lookup {
+pub(in crate::plan) struct Lookup {
     pub key: usize,
     pub keys: Arc<KeySet>,
     /// By position in `keys`: the ranks' low words and, if they have any, their high ones.
@@ -59,7 +59,7 @@ impl Builder {
 }
 
 /// The same program on the scanned table alone, given the `lookups` of its joined columns and what became of its conditions.
-pub(crate) fn looking_up(
+pub(in crate::plan) fn looking_up(
     program: &Aggregation,
     lookups: &BTreeMap<usize, Lookup>,
     conditions: Vec<Predicate>,

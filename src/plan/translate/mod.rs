@@ -16,28 +16,28 @@ mod scope;
 
 use std::sync::Arc;
 
-pub(crate) use aggregates::{AggregateCall, Function, Grouped};
-pub(crate) use bounds::{Bounding, Bounds};
+pub(in crate::plan) use aggregates::{AggregateCall, Function, Grouped};
+pub(in crate::plan) use bounds::{Bounding, Bounds};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, Literal};
-pub(crate) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
-pub(crate) use predicate::{check_nesting, translate_filter};
-pub(crate) use scope::Scope;
+pub(in crate::plan) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
+pub(in crate::plan) use predicate::{check_nesting, translate_filter};
+pub(in crate::plan) use scope::Scope;
 
 use crate::column::scalar_key;
 
-pub(crate) type Expression = Arc<dyn PhysicalExpr>;
+pub(in crate::plan) type Expression = Arc<dyn PhysicalExpr>;
 
 /// Why an expression is left to stock.
 #[derive(Clone, Debug)]
-pub(crate) struct Refusal(pub String);
+pub(in crate::plan) struct Refusal(pub String);
 
-pub(crate) type Translated<T> = Result<T, Refusal>;
+pub(in crate::plan) type Translated<T> = Result<T, Refusal>;
 
-pub(crate) fn refuse<T>(why: impl Into<String>) -> Translated<T> {
+pub(in crate::plan) fn refuse<T>(why: impl Into<String>) -> Translated<T> {
     Err(Refusal(why.into()))
 }
 
@@ -54,11 +54,11 @@ impl From<ArrowError> for Refusal {
 }
 
 /// The index of the column that `expr` is.
-pub(crate) fn column_of(expr: &Expression) -> Option<usize> {
+pub(in crate::plan) fn column_of(expr: &Expression) -> Option<usize> {
     expr.downcast_ref::<Column>().map(Column::index)
 }
 
-pub(crate) fn literal(expr: &Expression) -> Option<&ScalarValue> {
+pub(in crate::plan) fn literal(expr: &Expression) -> Option<&ScalarValue> {
     expr.downcast_ref::<Literal>().map(Literal::value)
 }
 
@@ -71,7 +71,7 @@ fn exact_key(value: &ScalarValue) -> Translated<Option<i128>> {
 }
 
 /// Replaces each column of `expr` by the expression at its index.
-pub(crate) fn substitute(
+pub(in crate::plan) fn substitute(
     expr: &Expression,
     column: impl Fn(usize) -> Expression,
 ) -> datafusion::common::Result<Expression> {

@@ -25,7 +25,7 @@ const ROWS_PER_VALUE: usize = 256;
 const MAX_VALUES: usize = 1 << 20;
 
 /// The rows that make `expr` true.
-pub(crate) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Predicate> {
+pub(in crate::plan) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Predicate> {
     let logic = Logic { scope, visits: Cell::new(0) };
     let predicate = logic.rows(expr, true, 0).or_else(|refusal| {
         let has_few_values = |column: &usize| {
@@ -39,7 +39,7 @@ pub(crate) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Pr
     check_nesting(&predicate).map(|()| predicate)
 }
 
-pub(crate) fn check_nesting(predicate: &Predicate) -> Translated<()> {
+pub(in crate::plan) fn check_nesting(predicate: &Predicate) -> Translated<()> {
     if predicate.nesting() > MAX_NESTING {
         return refuse(format!("it is nested too deeply: AND and OR alternate more than {MAX_NESTING} times"));
     }

@@ -15,7 +15,7 @@ use crate::table::Snapshot;
 
 /// A table's columns, and then those of any tables joined with it.
 #[derive(Clone, Copy)]
-pub(crate) struct Scope<'a> {
+pub(in crate::plan) struct Scope<'a> {
     pub snapshot: &'a Snapshot,
     joined: Option<&'a JoinedColumns>,
 }
