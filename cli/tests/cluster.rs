@@ -3,11 +3,14 @@
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::Result;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::object_store::memory::InMemory;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_bwd::cluster::{Access, Cluster};
 use futures::{StreamExt, TryStreamExt};
@@ -342,4 +345,27 @@ fn a_worker_wants_its_token_and_offers_tls() {
     assert_says(shell(&["--tls-ca", "cert.pem", "--token", "wrong"]), Err("the token is wrong or missing"));
     assert_says(shell(&["--tls-ca", "cert.pem"]), Err("the token is wrong or missing"));
     assert_says(shell(&["--token", "right"]), Err("cert"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_worker_reads_an_object_store_only_where_allowed() {
+    let (bucket, store) = (ObjectStoreUrl::parse("memory://bucket").unwrap(), Arc::new(InMemory::new()));
+    let stock = SessionContext::new();
+    stock.register_object_store(bucket.as_ref(), store.clone());
+    let worker = datafusion_bwd::cluster::Worker::new(&stock, Access::default()).allow("memory://bucket/open").unwrap();
+    let (address, serving) = worker.listen(([127, 0, 0, 1], 0).into()).unwrap();
+    tokio::spawn(serving);
+    let cluster = Cluster::new([address.to_string()], Access::default()).unwrap();
+    let ours = SessionContext::new_with_config(cluster.configure(SessionConfig::new()));
+    ours.register_object_store(bucket.as_ref(), store);
+    datafusion_bwd::enable(&ours);
+
+    for table in ["open", "opened"] {
+        sql(&stock, &format!("COPY (SELECT value AS v FROM range(1000)) TO '{bucket}{table}/0.parquet'")).await;
+        sql(&ours, &format!("CREATE EXTERNAL TABLE {table} STORED AS PARQUET LOCATION '{bucket}{table}/'")).await;
+    }
+    assert_eq!(sql(&ours, "SELECT rows FROM bwd_decompose('open') WHERE worker IS NOT NULL").await, "1000");
+    assert_eq!(sql(&ours, "SELECT sum(v) FROM open WHERE v < 100").await, "4950");
+    let refused = try_sql(&ours, "SELECT * FROM bwd_decompose('opened')").await.unwrap_err();
+    assert!(refused.to_string().contains("outside the worker's allowed locations"), "{refused}");
 }

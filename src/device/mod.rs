@@ -22,6 +22,7 @@ mod upload;
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
+use std::task::Poll;
 
 pub(crate) use codegen::AggregateKernel;
 pub(crate) use discovery::{Kind, discover, discovered, matching};
@@ -79,4 +80,16 @@ where
         log::error!("cannot start the thread {name}: {error}");
     }
     async { receiver.await.ok() }
+}
+
+/// Awaits `work` and, as long as that `is_worthwhile`, keeps this thread from sleeping. Other tasks still run on it.
+pub(crate) async fn polling<T>(work: impl Future<Output = T>, is_worthwhile: impl Fn() -> bool) -> T {
+    let mut work = std::pin::pin!(work);
+    while is_worthwhile() {
+        if let Poll::Ready(result) = futures::poll!(&mut work) {
+            return result;
+        }
+        tokio::task::yield_now().await;
+    }
+    work.await
 }

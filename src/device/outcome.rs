@@ -6,15 +6,12 @@ use std::time::Duration;
 use datafusion::arrow::buffer::ScalarBuffer;
 
 use super::memory::HostBuffer;
-use crate::column::{LINE_ROWS, Line, prefetch};
+use crate::column::{LINE_ROWS, Line};
 use crate::cpu::Mask;
 use crate::program::Tie;
 
 /// Words before the directory; `Header` in `cl/approximate.cl`.
 pub(super) const HEADER_WORDS: usize = 4;
-
-/// Tiles ahead whose records are prefetched. They lie in the order in which work groups finished.
-const TILES_AHEAD: usize = 12;
 
 /// The rows that a device reported for one tile.
 pub(crate) enum Tile {
@@ -87,10 +84,6 @@ impl Outcome {
         let entry = &self.directory[HEADER_WORDS + 2 * (span.first_tile + tile)..];
         let (start, count) = (entry[0] as usize, entry[1] as usize);
         if count <= legend.dense_rows {
-            if let Some(&[later, count]) = entry.get(2 * TILES_AHEAD..).and_then(<[u32]>::first_chunk) {
-                let lines = later as usize / Line::WORDS..(later + count).div_ceil(Line::WORDS as u32) as usize;
-                lines.take(16).for_each(|line| prefetch(&self.records, line * Line::WORDS));
-            }
             return Tile::Listed(start..start + count);
         }
         let first_row = span.rows.start + tile * legend.tile_rows;

@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use super::driver::{Argument, Driver, Queue};
 use super::memory::Allocation;
 use super::programs::{BUILD_LIMIT, Kernels, Shape};
-use super::{Device, DeviceError, Result, discovered, on_thread};
+use super::{Device, DeviceError, Result, discovered, on_thread, polling};
 
 /// With two queues, one copies while the other computes.
 const LANES: usize = 2;
@@ -132,7 +132,7 @@ impl Device {
         let runtime = self.runtime().await?;
         self.unless_lost(async {
             let turn = runtime.room.acquire().await.ok()?;
-            let (sender, mut receiver) = oneshot::channel();
+            let (sender, receiver) = oneshot::channel();
             runtime.jobs.lock().push_back(Box::new(move |lane| {
                 if !sender.is_canceled() {
                     let result = self.watched(JOB_LIMIT, || {
@@ -145,13 +145,8 @@ impl Device {
             }));
             runtime.job_added.notify_one();
             let started = Instant::now();
-            while started.elapsed() < POLL_TIME && runtime.room.available_permits() + 1 == MAX_JOBS {
-                if let Some(result) = receiver.try_recv().ok()? {
-                    return Some(result);
-                }
-                tokio::task::yield_now().await;
-            }
-            receiver.await.ok()
+            let is_worthwhile = || started.elapsed() < POLL_TIME && runtime.room.available_permits() + 1 == MAX_JOBS;
+            polling(receiver, is_worthwhile).await.ok()
         })
         .await
     }

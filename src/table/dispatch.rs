@@ -177,22 +177,31 @@ impl Execution {
         };
         let cost = 1 + extra_cost + longest.steps.iter().map(cost).sum::<usize>();
         let limit = limit.min((device.info.speed * 1e9 * KERNEL_SECONDS) as usize / cost).max(TILE_ROWS);
-        let undecided = self.snapshot.segments[first.segment].replica(device).map_or(0, |replica| {
-            let undecided = |step: &Step| match step {
-                Step::Keep { test: Test::Range { column, range }, .. } => {
-                    let approximation = &replica.columns[*column].approximation;
-                    approximation.relax(*range).resume.iter().flatten().count() * rows.unbounded_shr(approximation.bits)
-                }
-                _ => 0,
-            };
-            first.steps.iter().map(undecided).sum()
-        });
         let overlapped = if matches!(work, Work::Count) {
-            (undecided / UNDECIDED_PER_LAUNCH).min(MAX_OVERLAPPED_LAUNCHES)
+            (self.undecided_rows(device, selection) / UNDECIDED_PER_LAUNCH).min(MAX_OVERLAPPED_LAUNCHES)
         } else {
             1
         };
         rows.div_ceil(limit).max(overlapped.min(rows / (1 << 24)))
+    }
+
+    /// A guess from the first part's range tests.
+    fn undecided_rows(&self, device: &Device, selection: &Selection) -> usize {
+        let (rows, first) = (selection.rows(), &selection.0[0]);
+        let Some(replica) = self.snapshot.segments[first.segment].replica(device) else { return 0 };
+        let undecided = |step: &Step| match step {
+            Step::Keep { test: Test::Range { column, range }, .. } => {
+                let approximation = &replica.columns[*column].approximation;
+                approximation.relax(*range).resume.iter().flatten().count() * rows.unbounded_shr(approximation.bits)
+            }
+            _ => 0,
+        };
+        first.steps.iter().map(undecided).sum()
+    }
+
+    /// Whether the host is expected to refine a launch's rows.
+    pub(super) fn needs_refining(&self, launch: &Assignment) -> bool {
+        launch.device.is_some_and(|device| self.undecided_rows(device, &launch.selection) > 0)
     }
 
     /// Runs `work` on a selection, and yields each launch's results as it ends.

@@ -9,7 +9,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::dispatch::{MAX_OVERLAPPED_LAUNCHES, Work};
-use super::pool::share;
+use super::pool::{awake, share};
 use super::{Selection, Snapshot, Table, Task, Use};
 use crate::device::{self, Device};
 use crate::program::Predicate;
@@ -141,7 +141,9 @@ impl Execution {
     /// How many rows match. `whole` is as in [`Self::select`].
     pub async fn count(self: &Arc<Self>, selection: &Selection, whole: usize) -> Result<usize> {
         let open = Selection(selection.0.iter().filter(|part| !part.steps.is_empty()).cloned().collect());
-        let launches = self.launches(&open, whole, &Work::Count).into_iter().map(|launch| {
+        let launches = self.launches(&open, whole, &Work::Count);
+        let is_overlapped = launches.len() > 1 && self.needs_refining(&launches[0]);
+        let launches = launches.into_iter().map(|launch| {
             async move {
                 let (outcomes, tasks) = self.run(launch, &Work::Count).await?;
                 let rest = self.share(tasks, (1, usize::MAX), |this, tasks| {
@@ -152,7 +154,8 @@ impl Execution {
             .boxed()
         });
         let counts = stream::iter(launches.collect::<Vec<_>>()).buffer_unordered(MAX_OVERLAPPED_LAUNCHES);
-        counts.try_fold(selection.rows() - open.rows(), |total, count| async move { Ok(total + count) }).await
+        let total = counts.try_fold(selection.rows() - open.rows(), |total, count| async move { Ok(total + count) });
+        if is_overlapped { awake(self.options.threads, total).await } else { total.await }
     }
 
     /// The tasks that yield the matching rows, in order, a launch at a time. Devices send

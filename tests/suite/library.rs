@@ -223,3 +223,29 @@ async fn enabling_keeps_what_the_session_has() {
     assert_eq!(context.state().session_id(), id);
     assert_eq!(context.execute_logical_plan(frame.into_unoptimized_plan()).await.unwrap().count().await.unwrap(), 101);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_count_is_refined_beside_its_launches() {
+    // Enough rows for two launches. Each value is in one row of 256.
+    let values: UInt8Array = (0..1u32 << 16).map(|row| (row * 167) as u8).collect();
+    let context = in_session(&vec![batch(vec![("v", Arc::new(values))]); 512], "v=7").await;
+    let count = |query| Run::sql(&context, query);
+    let queries = ["SELECT count(*) FROM t WHERE v BETWEEN 11 AND 20", "SELECT count(*) FROM t WHERE v > 100"];
+    let runs = futures::future::try_join_all(queries.map(count)).await.unwrap();
+    for (run, (values, undecided)) in runs.iter().zip([(10, 4), (155, 2)]) {
+        assert_eq!(run.text(), (values << 17).to_string());
+        assert_eq!([run.metric("device_rows"), run.metric("refined_rows")], [1 << 25, undecided << 17]);
+    }
+}
+
+#[tokio::test]
+async fn wide_rows_are_shared_among_partitions_sooner() {
+    let values: ArrayRef = Arc::new(Int32Array::from_iter_values(0..70_000));
+    let wide = RecordBatch::try_from_iter((0..8).map(|column| (format!("c{column}"), Arc::clone(&values)))).unwrap();
+    let context = in_session(&[wide], "").await;
+    for (columns, partitions) in [("c0", 1), ("*", 3)] {
+        let run = run(&context, &format!("SELECT {columns} FROM t WHERE c1 >= 5")).await;
+        assert_eq!(run.plan.properties().partitioning.partition_count(), partitions);
+        assert_eq!(run.batches.iter().map(RecordBatch::num_rows).sum::<usize>(), 69_995);
+    }
+}
