@@ -66,7 +66,7 @@ async fn time_to_stop(context: &SessionContext, query: &str) -> Result<String> {
     let running = tokio::spawn(context.sql(query).await?.collect());
     tokio::time::sleep(WINDOW).await;
     if running.is_finished() {
-        return Ok("ends too soon to be dropped".into());
+        return running.await.expect("the query panicked").map(|_| "ends too soon to be dropped".into());
     }
     let dropped = Instant::now();
     running.abort();

@@ -27,7 +27,7 @@ TYPES = {
 RANDOM = "(value * 2654435761 % 100003 % 100000)"
 SHARES = {"none": 0, "0.1%": 100, "10%": 10_000, "half": 50_000, "all": 100_001}
 # Larger results would not fit in memory beside three engines' tables.
-MAX_RESULT_ROWS = 100_000_000
+MAX_RESULT_VALUES = 320_000_000
 # A query that seems to lose is timed again, this many times as often, since most such losses are noise.
 SECOND_LOOK = 5
 
@@ -42,14 +42,15 @@ def tables(rows: int) -> Iterator[tuple[str, str, str]]:
     yield "100 columns", ", ".join([f"{RANDOM} AS k", *(f"value % {9 + n} AS c{n}" for n in range(97))]), "{}"
 
 
-def queries(value: str, rows: int) -> Iterator[tuple[str, str]]:
+def queries(table: str, value: str, rows: int) -> Iterator[tuple[str, str]]:
     for share, bound in SHARES.items():
         where = f"FROM t WHERE k < {value.format(f'({bound} /* vary */)')}"
         yield f"count, {share} kept", f"SELECT count(*) {where}"
         yield f"sum, {share} kept", f"SELECT sum(v) {where}"
         yield f"groups, {share} kept", f"SELECT g, sum(v), max(v) {where} GROUP BY g"
         yield f"top 10, {share} kept", f"SELECT k {where} ORDER BY k DESC LIMIT 10"
-        if rows * min(bound, 100_000) <= MAX_RESULT_ROWS * 100_000:
+        kept = (bound / 100_000) ** (1 / 8 if table == "skewed" else 1)
+        if rows * kept * (100 if table == "100 columns" else 3) <= MAX_RESULT_VALUES:
             yield f"rows, {share} kept", f"SELECT * {where}"
 
 
@@ -57,7 +58,7 @@ def statements(rows: int, arguments: argparse.Namespace, only: Container[str] | 
     for table, columns, value in tables(rows):
         count, timed = rows // 10 if table == "100 columns" else rows, list[str]()
         for devices in arguments.devices:
-            named = [(f"{name}, {table}, devices {devices}", query) for name, query in queries(value, count)]
+            named = [(f"{name}, {table}, devices {devices}", query) for name, query in queries(table, value, count)]
             chosen = [f"-- {name}\n{query}" for name, query in named if only is None or name in only]
             timed += [f"SET bwd.devices = '{devices}'", "SELECT * FROM bwd_decompose('t')", *chosen] if chosen else []
         if timed and table in arguments.tables:
@@ -96,9 +97,10 @@ def main() -> int:
     all_same = True
     for rows in arguments.rows:
         results = run(rows, arguments, arguments.repeats)
-        slower = losses(results)
+        slower, again = losses(results), list[Result]()
         if slower and not arguments.once:
-            slower = losses(run(rows, arguments, SECOND_LOOK * arguments.repeats, {loss["name"] for loss in slower}))
+            again = run(rows, arguments, SECOND_LOOK * arguments.repeats, {loss["name"] for loss in slower})
+            slower = losses(again)
         for devices in arguments.devices:
             own, lost = ([one for one in some if one["name"].endswith(f" {devices}")] for some in (results, slower))
             peers = [("stock_ms", "bwd_ms"), ("stock_first_ms", "first_ms"), ("duckdb_ms", "bwd_ms")]
@@ -106,7 +108,7 @@ def main() -> int:
             print(f"| {rows:,} | {devices} | {gains} | {len(lost)} of {len(own)} |", flush=True)
         for loss in slower:
             print(f"{loss['bwd_ms']:10.2f} against {loss['stock_ms']:8.2f} ms  {loss['name']}", file=sys.stderr)
-        for result in results:
+        for result in results + again:
             if not (result["same"] and result["duckdb_same"]):
                 print(f"the answers differ: {result['name']}", file=sys.stderr)
                 all_same = False

@@ -140,7 +140,7 @@ impl Records {
                     if let Some(later) = rest.get(ROWS_AHEAD..).and_then(<[u32]>::first_chunk::<16>) {
                         later.iter().for_each(|&record| prefetch(words, word_of(record)));
                     }
-                    // Lanes past the end read the last word.
+                    // The rows of lanes past the end may lie outside the plane.
                     let mut found = [0; 16];
                     for (word, &record) in found.iter_mut().zip(&rest[..16]) {
                         *word = words[word_of(record).min(words.len() - 1)];

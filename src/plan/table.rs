@@ -78,10 +78,11 @@ pub(super) struct Traits {
 }
 
 /// Starts the chosen devices, which goes on in the background while the table loads.
-async fn start_devices(settings: &Settings) -> Vec<&'static Device> {
+/// It never fails, but lets `try_join` report a failed load without waiting for the drivers.
+async fn start_devices(settings: &Settings) -> Result<Vec<&'static Device>> {
     let devices = device::matching(&settings.devices).await.unwrap_or_default();
     devices.iter().for_each(|device| device.start());
-    devices
+    Ok(devices)
 }
 
 fn turned_off(bits: &[Choice]) -> Vec<bool> {
@@ -105,8 +106,8 @@ impl BwdTable {
         let bits = split.resolve(&batches.schema())?;
         let format = Format::new(batches.schema(), turned_off(&bits), vec![true; bits.len()], None);
         let tracker = Tracker::default();
-        let (devices, segments) = tokio::join!(start_devices(&settings), load_stream(&format, batches, &tracker));
-        let table = Self(Arc::new(Shared::new(Snapshot::new(format, segments?), settings)?));
+        let (devices, segments) = tokio::try_join!(start_devices(&settings), load_stream(&format, batches, &tracker))?;
+        let table = Self(Arc::new(Shared::new(Snapshot::new(format, segments), settings)?));
         table.place(None, &bits, &devices).await.map(|()| table)
     }
 
@@ -144,7 +145,7 @@ impl BwdTable {
             let segments = load_stream(&format, stream::iter(batches.into_iter().map(Ok)), &tracker).await?;
             Ok(Snapshot::new(format, segments))
         };
-        let (devices, snapshot) = tokio::join!(start_devices(&settings), load);
+        let (devices, snapshot) = tokio::try_join!(start_devices(&settings), load)?;
         let defaults = schema
             .fields()
             .iter()
@@ -158,7 +159,7 @@ impl BwdTable {
             files,
             late_rows: Mutex::new(late_rows),
             traits,
-            ..Shared::new(snapshot?, settings)?
+            ..Shared::new(snapshot, settings)?
         }));
         table.place(None, &bits, &devices).await.map(|()| table)
     }
@@ -173,7 +174,7 @@ impl BwdTable {
         let devices = start_devices(
             session.map_or(&self.0.settings, |session| self.0.settings.in_session(session.config_options())),
         )
-        .await;
+        .await?;
         let _turn = self.0.writer.lock().await;
         let (current, off) = (self.0.table.snapshot(), turned_off(&bits));
         let loaded = match self.0.files.as_ref().zip(session) {

@@ -15,10 +15,10 @@ use crate::program::{Step, Test};
 
 /// Launches of one query in flight, so that the host finishes one while a device runs the next.
 const LAUNCHES_AHEAD: usize = 4;
+/// The same for a count, which is cut into up to this many for the sake of refinement.
+pub(super) const MAX_OVERLAPPED_LAUNCHES: usize = 8;
 /// Undecided rows from which it pays to refine them beside the next launch.
 const UNDECIDED_PER_LAUNCH: usize = 60_000;
-/// Those of a count, which are all in flight together.
-pub(super) const MAX_OVERLAPPED_LAUNCHES: usize = 8;
 /// Bounds what one launch of a scan holds in host memory.
 const REPORT_ROWS: usize = 1 << 26;
 /// What a kernel may take at a device's guessed speed: well under any display watchdog.

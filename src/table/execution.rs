@@ -9,7 +9,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::dispatch::{MAX_OVERLAPPED_LAUNCHES, Work};
-use super::pool::{awake, share};
+use super::pool::{Crew, awake};
 use super::{Selection, Snapshot, Table, Task, Use};
 use crate::device::{self, Device};
 use crate::program::Predicate;
@@ -126,36 +126,43 @@ impl Execution {
         (weight, limit): (usize, usize),
         work: impl Fn(&Self, &mut dyn Iterator<Item = Task>) -> T + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
+        let (this, (tasks, workers)) = (Arc::clone(self), self.portion(tasks, weight, limit));
+        Crew::new(move |tasks| work(&this, tasks)).add(tasks, workers, workers).await
+    }
+
+    /// How many threads, at most `limit`, the tasks are worth, and the tasks cut to suit them.
+    fn portion(&self, tasks: Vec<Task>, weight: usize, limit: usize) -> (Vec<Task>, usize) {
         let cost: usize = tasks.iter().map(|task| task.cost * weight).sum();
         let workers =
             if cost <= INLINE_ROWS { 0 } else { (cost / INLINE_ROWS).min(self.options.threads).min(limit).max(1) };
-        let (this, parts) = (Arc::clone(self), (2 * workers).div_ceil(tasks.len().max(1)));
-        let tasks = if workers > 1 && parts > 1 {
-            tasks.into_iter().flat_map(|task| task.split(parts)).collect()
-        } else {
-            tasks
-        };
-        share(tasks, workers, move |tasks| work(&this, tasks)).await
+        let parts = (2 * workers).div_ceil(tasks.len().max(1));
+        if workers > 1 && parts > 1 {
+            return (tasks.into_iter().flat_map(|task| task.split(parts)).collect(), workers);
+        }
+        (tasks, workers)
     }
 
     /// How many rows match. `whole` is as in [`Self::select`].
     pub async fn count(self: &Arc<Self>, selection: &Selection, whole: usize) -> Result<usize> {
         let open = Selection(selection.0.iter().filter(|part| !part.steps.is_empty()).cloned().collect());
-        let launches = self.launches(&open, whole, &Work::Count);
-        let is_overlapped = launches.len() > 1 && self.needs_refining(&launches[0]);
+        let (this, launches) = (Arc::clone(self), self.launches(&open, whole, &Work::Count));
+        let crew = &Crew::new(move |tasks: &mut dyn Iterator<Item = Task>| {
+            tasks.map(|task| task.count(&this.snapshot, &this.metrics)).sum::<usize>()
+        });
+        let is_overlapped = launches.len() > 1 && launches.iter().any(|launch| self.needs_refining(launch));
+        let threads = self.options.threads;
         let launches = launches.into_iter().map(|launch| {
             async move {
                 let (outcomes, tasks) = self.run(launch, &Work::Count).await?;
-                let rest = self.share(tasks, (1, usize::MAX), |this, tasks| {
-                    tasks.map(|task| task.count(&this.snapshot, &this.metrics)).sum::<usize>()
-                });
-                Ok(outcomes.iter().map(|outcome| outcome.sure_rows()).chain(rest.await?).sum::<usize>())
+                let (tasks, workers) = self.portion(tasks, 1, threads);
+                let rest = crew.add(tasks, workers, threads).await?;
+                Ok(outcomes.iter().map(|outcome| outcome.sure_rows()).chain(rest).sum::<usize>())
             }
             .boxed()
         });
         let counts = stream::iter(launches.collect::<Vec<_>>()).buffer_unordered(MAX_OVERLAPPED_LAUNCHES);
         let total = counts.try_fold(selection.rows() - open.rows(), |total, count| async move { Ok(total + count) });
-        if is_overlapped { awake(self.options.threads, total).await } else { total.await }
+        if is_overlapped { awake(threads, total).await } else { total.await }
     }
 
     /// The tasks that yield the matching rows, in order, a launch at a time. Devices send

@@ -1,8 +1,8 @@
 //! CPU work off the async runtime.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use datafusion::common::{Result, internal_datafusion_err};
@@ -41,24 +41,17 @@ pub(super) async fn on_pool_unless<T: Send + 'static>(
     if brief { work() } else { on_pool(work).await }
 }
 
-struct CancelOnDrop(Arc<AtomicBool>);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
 /// Awaits `work` that passes from thread to thread many times, with up to `threads` of them awake for its first moments.
 /// Only one caller at a time gets that, since several keep the threads busy anyway.
 pub(super) async fn awake<T>(threads: usize, work: impl Future<Output = T>) -> T {
     static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let Ok(_turn) = TURN.try_lock() else { return work.await };
-    let (cancel, started) = (CancelOnDrop(Arc::default()), Instant::now());
-    let (ended, is_early) = (Arc::clone(&cancel.0), move || started.elapsed() < AWAKE_TIME);
+    let spinning = threads.min(rayon::current_num_threads()).saturating_sub(DRIVING_THREADS);
+    let Some(turn) = TURN.try_lock().ok().filter(|_| spinning > 0) else { return work.await };
+    let (waiting, started) = (Arc::new(()), Instant::now());
+    let (caller, is_early) = (Arc::downgrade(&waiting), move || started.elapsed() < AWAKE_TIME);
     let stay_awake = move |thread: rayon::BroadcastContext| {
-        let is_wanted = thread.index() + DRIVING_THREADS < threads.min(thread.num_threads());
-        while is_wanted && is_early() && !ended.load(Ordering::Relaxed) {
+        let _turn = &turn;
+        while thread.index() < spinning && is_early() && caller.strong_count() > 0 {
             if rayon::yield_now() == Some(rayon::Yield::Idle) {
                 std::thread::yield_now();
             }
@@ -68,28 +61,59 @@ pub(super) async fn awake<T>(threads: usize, work: impl Future<Output = T>) -> T
     futures::future::join(polling(work, is_early), async { rayon::spawn_broadcast(stay_awake) }).await.0
 }
 
-/// Lets up to `workers` threads draw from `items`; with none, the caller does the work, which must
-/// be brief. Dropping the future ends the items early.
-pub(super) async fn share<I, T, F>(items: Vec<I>, workers: usize, work: F) -> Result<Vec<T>>
+struct Queue<I> {
+    items: VecDeque<I>,
+    /// Threads that will look for another item.
+    drawing: usize,
+}
+
+/// Threads that draw items from one queue and do the same work on them. Dropping it ends the items early.
+pub(super) struct Crew<I, F>(Arc<(Mutex<Queue<I>>, F)>);
+
+impl<I, T, F> Crew<I, F>
 where
     I: Send + 'static,
     T: Send + 'static,
     F: Fn(&mut dyn Iterator<Item = I>) -> T + Send + Sync + 'static,
 {
-    if workers == 0 {
-        return Ok(vec![work(&mut items.into_iter())]);
+    pub fn new(work: F) -> Self {
+        Self(Arc::new((Mutex::new(Queue { items: VecDeque::new(), drawing: 0 }), work)))
     }
-    let cancel = CancelOnDrop(Arc::default());
-    let workers = workers.min(items.len()).min(rayon::current_num_threads());
-    let shared = Arc::new((Mutex::new(items.into_iter()), work));
-    let workers = (0..workers).map(|_| {
-        let (shared, cancelled) = (Arc::clone(&shared), Arc::clone(&cancel.0));
-        on_pool(move || {
-            let (items, work) = &*shared;
-            Ok(work(&mut std::iter::from_fn(|| {
-                if cancelled.load(Ordering::Relaxed) { None } else { items.lock().next() }
-            })))
-        })
-    });
-    futures::future::try_join_all(workers.collect::<Vec<_>>()).await
+
+    /// Adds `items` and up to `workers` threads, while fewer than `limit` are at work, and returns what those threads make.
+    /// Threads from earlier calls may take these items too. With no workers the caller does them, which must be brief.
+    pub async fn add(&self, items: Vec<I>, workers: usize, limit: usize) -> Result<Vec<T>> {
+        let (queue, work) = &*self.0;
+        if workers == 0 {
+            return Ok(vec![work(&mut items.into_iter())]);
+        }
+        let added = {
+            let mut queue = queue.lock();
+            queue.items.extend(items);
+            let room = limit.clamp(1, rayon::current_num_threads()).saturating_sub(queue.drawing);
+            let added = workers.min(queue.items.len()).min(room);
+            queue.drawing += added;
+            added
+        };
+        let workers = (0..added).map(|_| {
+            let shared = Arc::clone(&self.0);
+            on_pool(move || {
+                let (queue, work) = &*shared;
+                let draw = || {
+                    let mut queue = queue.lock();
+                    let item = queue.items.pop_front();
+                    queue.drawing -= usize::from(item.is_none());
+                    item
+                };
+                Ok(work(&mut std::iter::from_fn(draw).fuse()))
+            })
+        });
+        futures::future::try_join_all(workers.collect::<Vec<_>>()).await
+    }
+}
+
+impl<I, F> Drop for Crew<I, F> {
+    fn drop(&mut self) {
+        self.0.0.lock().items.clear();
+    }
 }

@@ -226,6 +226,9 @@ async fn enabling_keeps_what_the_session_has() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_large_count_is_refined_beside_its_launches() {
+    if delegated(&[("RAYON_NUM_THREADS", "6")]) {
+        return;
+    }
     // Enough rows for two launches. Each value is in one row of 256.
     let values: UInt8Array = (0..1u32 << 16).map(|row| (row * 167) as u8).collect();
     let context = in_session(&vec![batch(vec![("v", Arc::new(values))]); 512], "v=7").await;
@@ -240,12 +243,12 @@ async fn a_large_count_is_refined_beside_its_launches() {
 
 #[tokio::test]
 async fn wide_rows_are_shared_among_partitions_sooner() {
-    let values: ArrayRef = Arc::new(Int32Array::from_iter_values(0..70_000));
+    let values: ArrayRef = Arc::new(Int32Array::from_iter_values(0..100_000));
     let wide = RecordBatch::try_from_iter((0..8).map(|column| (format!("c{column}"), Arc::clone(&values)))).unwrap();
     let context = in_session(&[wide], "").await;
     for (columns, partitions) in [("c0", 1), ("*", 3)] {
         let run = run(&context, &format!("SELECT {columns} FROM t WHERE c1 >= 5")).await;
         assert_eq!(run.plan.properties().partitioning.partition_count(), partitions);
-        assert_eq!(run.batches.iter().map(RecordBatch::num_rows).sum::<usize>(), 69_995);
+        assert_eq!(run.batches.iter().map(RecordBatch::num_rows).sum::<usize>(), 99_995);
     }
 }
