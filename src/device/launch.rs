@@ -29,7 +29,7 @@ const LIST_UNDECIDED: u32 = 1;
 const LIST_SURE: u32 = 2;
 const KEEP_MASK: u32 = 4;
 
-/// A run of one segment's rows that starts on a tile.
+/// A run of one segment's rows that starts on a line.
 pub(crate) struct DeviceSpan<'a> {
     pub replica: Arc<Replica>,
     pub facts: &'a [ColumnFacts],

@@ -24,7 +24,7 @@ use super::stream::Output;
 use super::translate::Expression;
 use crate::column::Layout;
 use crate::cpu::TILE_ROWS;
-use crate::table::{Selection, Snapshot};
+use crate::table::{PART_ROWS, Selection, Snapshot};
 
 /// Selects rows on codes, and decodes the columns of those alone.
 ///
@@ -46,10 +46,10 @@ pub(super) struct BwdScanExec {
 
 debug_by_name!(BwdScanExec);
 
-/// How many partitions a scan of `filter` has. Wide rows are shared out sooner, down to a tile each.
+/// How many partitions a scan of `filter` has. Wide rows are shared out sooner.
 pub(super) fn partition_count(filter: &Filter, output: &Output) -> usize {
     let (rows, threads) = (filter.selection.rows(), filter.execution.options.threads);
-    partitions_for(rows * output.projection.len().div_ceil(2).max(1), threads.min(rows / TILE_ROWS))
+    partitions_for(rows * output.projection.len().div_ceil(2).max(1), threads.min(rows / PART_ROWS))
 }
 
 impl BwdScanExec {

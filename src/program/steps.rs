@@ -96,6 +96,16 @@ pub(crate) enum Step {
     Close,
 }
 
+impl Step {
+    /// In range tests. A test that decodes its columns costs many.
+    pub fn cost(&self) -> usize {
+        match self {
+            Self::Keep { test: Test::Set { .. } | Test::Keys { .. } | Test::Compare(_), .. } => 10,
+            _ => 1,
+        }
+    }
+}
+
 /// Asks for the rows that approximations alone show to match or, if `widen`, do not rule out.
 #[derive(Clone, Copy)]
 pub(crate) struct Rounding<'a> {

@@ -161,13 +161,6 @@ impl Execution {
 
     fn launch_count(&self, device: &Device, selection: &Selection, work: &Work) -> usize {
         let (rows, first) = (selection.rows(), &selection.0[0]);
-        let cost = |step: &Step| {
-            if matches!(step, Step::Keep { test: Test::Set { .. } | Test::Keys { .. } | Test::Compare(_), .. }) {
-                10
-            } else {
-                1
-            }
-        };
         let longest = selection.0.iter().max_by_key(|part| part.steps.len()).unwrap_or(first);
         let (limit, extra_cost) = match work {
             Work::Count => (LAUNCH_ROWS, 0),
@@ -175,7 +168,7 @@ impl Execution {
             Work::Aggregate(_) => (LAUNCH_ROWS, 30),
             Work::Mark(_) => (LAUNCH_ROWS, 10),
         };
-        let cost = 1 + extra_cost + longest.steps.iter().map(cost).sum::<usize>();
+        let cost = 1 + extra_cost + longest.steps.iter().map(Step::cost).sum::<usize>();
         let limit = limit.min((device.info.speed * 1e9 * KERNEL_SECONDS) as usize / cost).max(TILE_ROWS);
         let overlapped = if matches!(work, Work::Count) {
             (self.undecided_rows(device, selection) / UNDECIDED_PER_LAUNCH).min(MAX_OVERLAPPED_LAUNCHES)

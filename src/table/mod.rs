@@ -27,7 +27,7 @@ pub(crate) use pass::settle_all;
 pub(crate) use placement::Use;
 pub(crate) use pool::on_pool;
 use selection::Part;
-pub(crate) use selection::Selection;
+pub(crate) use selection::{PART_ROWS, Selection};
 pub(crate) use snapshot::{Format, Origin, Snapshot, StoredSegment};
 pub(crate) use task::{Piece, Task};
 

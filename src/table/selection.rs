@@ -4,10 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Snapshot;
-use crate::cpu::TILE_ROWS;
+use crate::column::LINE_ROWS;
 use crate::program::{Approximation, Predicate, Rounding, Step, bind};
 
-/// Rows of one segment that start on a tile, and the steps that they have to pass.
+/// Parts start on multiples of this: whole lines, and a batch of the usual size.
+pub(crate) const PART_ROWS: usize = 16 * LINE_ROWS;
+
+/// Consecutive rows of one segment, and the steps that they have to pass.
 #[derive(Clone)]
 pub(crate) struct Part {
     pub segment: usize,
@@ -17,9 +20,9 @@ pub(crate) struct Part {
 }
 
 impl Part {
-    /// Cuts off the first `rows` rows, rounded up to whole tiles.
+    /// Cuts off the first `rows` rows, rounded up to [`PART_ROWS`].
     fn take(&mut self, rows: usize) -> Self {
-        let middle = self.rows.end.min(self.rows.start + rows.next_multiple_of(TILE_ROWS));
+        let middle = self.rows.end.min(self.rows.start + rows.next_multiple_of(PART_ROWS));
         let start = std::mem::replace(&mut self.rows.start, middle);
         Self { rows: start..middle, ..self.clone() }
     }

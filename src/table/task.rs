@@ -9,6 +9,7 @@ use super::{Metrics, Part, Snapshot};
 use crate::column::Planes;
 use crate::cpu::{self, Mask, Records, Rows, TILE_ROWS};
 use crate::device::{Outcome, Tile};
+use crate::program::Step;
 
 /// The size of a task: rows to scan, or their worth in rows to refine.
 const TASK_ROWS: usize = 16 * TILE_ROWS;
@@ -74,9 +75,10 @@ pub(crate) struct Task {
 
 impl Task {
     pub(super) fn scanning(part: &Part) -> impl Iterator<Item = Self> {
-        part.rows.clone().step_by(TASK_ROWS).map(|start| {
+        let weight = part.steps.iter().map(Step::cost).sum::<usize>().max(1);
+        part.rows.clone().step_by(TASK_ROWS).map(move |start| {
             let rows = start..part.rows.end.min(start + TASK_ROWS);
-            Self { cost: rows.len(), part: Part { rows, ..part.clone() }, approximated: None }
+            Self { cost: rows.len() * weight, part: Part { rows, ..part.clone() }, approximated: None }
         })
     }
 
@@ -97,7 +99,7 @@ impl Task {
         }
     }
 
-    /// Cuts the task into at most `count`, on tiles.
+    /// Cuts the task into at most `count`, of whole tiles.
     pub(super) fn split(self, count: usize) -> Vec<Self> {
         let (Self { part, approximated, .. }, cost) = (&self, self.cost / count);
         let cut = |range: &Range<usize>, unit: usize| {

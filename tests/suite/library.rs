@@ -246,9 +246,12 @@ async fn wide_rows_are_shared_among_partitions_sooner() {
     let values: ArrayRef = Arc::new(Int32Array::from_iter_values(0..100_000));
     let wide = RecordBatch::try_from_iter((0..8).map(|column| (format!("c{column}"), Arc::clone(&values)))).unwrap();
     let context = in_session(&[wide], "").await;
-    for (columns, partitions) in [("c0", 1), ("*", 3)] {
+    for (columns, partitions) in [("c0", 1), ("*", 4)] {
         let run = run(&context, &format!("SELECT {columns} FROM t WHERE c1 >= 5")).await;
         assert_eq!(run.plan.properties().partitioning.partition_count(), partitions);
-        assert_eq!(run.batches.iter().map(RecordBatch::num_rows).sum::<usize>(), 99_995);
+        let mut values: Vec<_> =
+            run.batches.iter().flat_map(|batch| batch["c0"].as_primitive::<Int32Type>().values().to_vec()).collect();
+        values.sort_unstable();
+        assert!(values.into_iter().eq(5..100_000) && run.metric("device_rows") == 100_000);
     }
 }
