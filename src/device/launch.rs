@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use super::codegen::Constant;
 use super::driver::{Argument, Kernel};
+use super::jobs::Series;
 use super::memory::{Allocation, HostBuffer};
 use super::outcome::{HEADER_WORDS, Legend, SpanOutcome};
 use super::runtime::Lane;
@@ -42,7 +43,7 @@ pub(crate) struct DeviceSpan<'a> {
 /// What to do with the rows that match for sure. The undecided ones are always reported.
 #[derive(Clone, Copy)]
 pub(crate) enum Goal<'a> {
-    Count,
+    Count(Series),
     /// Report them, with the approximations of these columns.
     Report(&'a [usize]),
     Aggregate {
@@ -106,7 +107,8 @@ impl Device {
         {
             *built = Some(self.aggregate_kernel(runtime, kernel, wait_for_build).await?);
         }
-        self.submit(move |lane| {
+        let series = if let Goal::Count(series) = goal { Some(series) } else { None };
+        self.submit_in(series, move |lane| {
             // After an error, kernels may still be reading slabs that lie in host memory.
             let _slabs: Vec<_> = launch.runs.iter().map(|run| Arc::clone(&run.slab)).collect();
             launch.run(lane).inspect_err(|_| drop(lane.queue.finish()))
@@ -132,7 +134,7 @@ fn words_to_gather(spans: &[DeviceSpan], columns: &[usize]) -> Vec<(usize, u32)>
 impl Launch {
     fn new(device: &'static Device, tile_rows: usize, spans: &[DeviceSpan], goal: Goal) -> Result<Self> {
         let (reported, kernel, marking) = match goal {
-            Goal::Count => (None, None, None),
+            Goal::Count(_) => (None, None, None),
             Goal::Report(columns) => (Some(columns), None, None),
             Goal::Aggregate { kernel, .. } => (None, Some(kernel), None),
             Goal::Mark(marking) => (None, None, Some(marking)),

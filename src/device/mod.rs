@@ -9,6 +9,7 @@ mod driver;
 #[cfg(test)]
 mod faults;
 mod health;
+mod jobs;
 mod launch;
 mod memory;
 mod outcome;

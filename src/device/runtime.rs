@@ -1,22 +1,20 @@
 //! A started device: its context, and the threads that drive its queues.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, Shared};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::driver::{Argument, Driver, Queue};
+use super::jobs::{Jobs, LANES, Series};
 use super::memory::Allocation;
 use super::programs::{BUILD_LIMIT, Kernels, Shape};
 use super::{Device, DeviceError, Result, discovered, on_thread, polling};
 
-/// With two queues, one copies while the other computes.
-const LANES: usize = 2;
 /// Jobs that are running or queued. Further callers wait their turn.
 const MAX_JOBS: usize = 2 * LANES;
 const JOB_LIMIT: Duration = Duration::from_secs(60);
@@ -36,8 +34,7 @@ pub(super) struct Runtime {
     pub driver: Driver,
     pub kernels: Kernels,
     pub shape: Shape,
-    jobs: Mutex<VecDeque<Job>>,
-    job_added: Condvar,
+    jobs: Jobs<Job>,
     room: Semaphore,
     scratch: Mutex<Vec<Arc<Allocation>>>,
 }
@@ -57,11 +54,7 @@ impl Lane {
 
     fn run(mut self) {
         loop {
-            let mut jobs = self.runtime.jobs.lock();
-            self.runtime.job_added.wait_while(&mut jobs, |jobs| jobs.is_empty());
-            let job = jobs.pop_front();
-            drop(jobs);
-            job.into_iter().for_each(|job| job(&mut self));
+            self.runtime.jobs.next(self.index)(&mut self);
         }
     }
 }
@@ -111,8 +104,7 @@ impl Device {
             driver,
             kernels,
             shape,
-            jobs: Mutex::default(),
-            job_added: Condvar::new(),
+            jobs: Jobs::new(),
             room: Semaphore::new(MAX_JOBS),
             scratch: Mutex::default(),
         }));
@@ -129,21 +121,32 @@ impl Device {
         &'static self,
         job: impl FnOnce(&mut Lane) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.submit_in(None, job).await
+    }
+
+    /// As [`Self::submit`], but never beside another job of `series`.
+    pub(super) async fn submit_in<T: Send + 'static>(
+        &'static self,
+        series: Option<Series>,
+        job: impl FnOnce(&mut Lane) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let runtime = self.runtime().await?;
         self.unless_lost(async {
             let turn = runtime.room.acquire().await.ok()?;
             let (sender, receiver) = oneshot::channel();
-            runtime.jobs.lock().push_back(Box::new(move |lane| {
-                if !sender.is_canceled() {
-                    let result = self.watched(JOB_LIMIT, || {
-                        let result = job(lane);
-                        lane.queue.finish().and(result)
-                    });
-                    drop(sender.send(result));
-                }
-                drop(turn);
-            }));
-            runtime.job_added.notify_one();
+            runtime.jobs.push(
+                series,
+                Box::new(move |lane| {
+                    if !sender.is_canceled() {
+                        let result = self.watched(JOB_LIMIT, || {
+                            let result = job(lane);
+                            lane.queue.finish().and(result)
+                        });
+                        drop(sender.send(result));
+                    }
+                    drop(turn);
+                }),
+            );
             let started = Instant::now();
             let is_worthwhile = || started.elapsed() < POLL_TIME && runtime.room.available_permits() + 1 == MAX_JOBS;
             polling(receiver, is_worthwhile).await.ok()
