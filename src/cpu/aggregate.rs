@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
+use super::folds::{FewGroups, reduce, scatter};
 use super::gather::rescale;
 use super::{Mask, Rows, SegmentView, evaluate, gather, popcount};
 use crate::column::{LINE_ROWS, SIMD, low_bits};
@@ -14,13 +15,12 @@ use crate::program::{Aggregation, Approximation, Fold, Node, Step, Totals};
 const VECTOR_ROWS: usize = LINE_ROWS;
 
 /// Up to this many groups, one masked pass for each beats updating totals row by row.
-fn max_masked_groups(program: &Aggregation) -> usize {
+fn max_masked_groups() -> usize {
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
     if SIMD.as_avx512().is_some() {
         return 12;
     }
-    // Narrower vectors have no 64-bit maximum.
-    if program.slots.iter().any(|slot| matches!(slot.fold, Fold::Max(_))) { 3 } else { 6 }
+    8
 }
 
 /// With a few more, neighbouring rows update separate copies of the totals, or they would wait for each other.
@@ -39,11 +39,13 @@ pub(crate) struct Aggregator {
     conditions: Vec<Vec<u64>>,
     /// Where each row's totals start.
     cells: Vec<u32>,
+    /// Room for the rows' groups and one slot's words, in 32 bits.
+    narrow: [Vec<u32>; 2],
 }
 
 impl Aggregator {
     pub fn new(program: &Arc<Aggregation>) -> Self {
-        let by_masked_passes = program.groups <= max_masked_groups(program);
+        let by_masked_passes = program.groups <= max_masked_groups();
         let copies =
             if !by_masked_passes && program.groups * program.slots.len() <= MAX_COPIED_CELLS { COPIES } else { 1 };
         Self {
@@ -55,6 +57,7 @@ impl Aggregator {
             words: vec![Vec::new(); program.nodes.len()],
             conditions: vec![Vec::new(); program.conditions.len()],
             cells: Vec::new(),
+            narrow: Default::default(),
         }
     }
 
@@ -121,18 +124,21 @@ impl Aggregator {
     }
 
     #[simd]
-    fn accumulate<S: Simd>(&mut self, _: S, count: usize) {
+    fn accumulate<S: Simd>(&mut self, simd: S, count: usize) {
         let Aggregation { slots, group, groups, .. } = &*self.program;
-        let few_groups = group.filter(|_| self.by_masked_passes).map(|group| &self.words[group][..]);
-        let present = few_groups.unwrap_or_default().iter().fold(0u64, |present, group| present | 1 << (group % 64));
-        if let (Some(group), None) = (*group, few_groups) {
+        let [narrow_groups, scratch] = &mut self.narrow;
+        let (few_groups, mut masked) = (group.filter(|_| self.by_masked_passes), Vec::new());
+        let few_groups = few_groups.map(
+            #[inline(always)]
+            |group| FewGroups::new(&self.words[group], narrow_groups),
+        );
+        if let (Some(group), None) = (*group, &few_groups) {
             self.cells.resize(count, 0);
             let (stride, last_copy) = (slots.len() as u32, self.copies as u32 - 1);
             for ((cell, &group), row) in self.cells.iter_mut().zip(&self.words[group]).zip(0u32..) {
                 *cell = ((row & last_copy) * *groups as u32 + group as u32) * stride;
             }
         }
-        let mut masked = Vec::new();
         for (index, slot) in slots.iter().enumerate() {
             // A row that fails the condition contributes zero, which every fold ignores.
             let words = match (slot.fold.input(), slot.condition) {
@@ -150,17 +156,9 @@ impl Aggregator {
             };
             let totals = &mut self.totals.cells[index..];
             match (group, slot.fold) {
-                (None, fold) => totals[0] = fold.merge(totals[0], reduce(fold, words.iter().copied(), false)),
-                (_, fold) if let Some(row_groups) = few_groups => {
-                    let small = words.iter().fold(0, |all, word| all | word).leading_zeros() > count.max(1).ilog2();
-                    for group in (0..*groups).filter(|group| present >> group & 1 == 1) {
-                        let words = words
-                            .iter()
-                            .zip(row_groups)
-                            .map(|(&word, &own)| if own == group as u64 { word } else { 0 });
-                        let total = &mut totals[group * slots.len()];
-                        *total = fold.merge(*total, reduce(fold, words, small));
-                    }
+                (None, fold) => totals[0] = fold.merge(totals[0], reduce(fold, words.iter().copied())),
+                (_, fold) if let Some(groups) = &few_groups => {
+                    groups.fold(simd, (fold, words), (totals, slots.len()), scratch)
                 }
                 // Spelled out so that each loop is compiled for its own fold.
                 (_, Fold::Count | Fold::Sum(_)) => scatter(Fold::Count, totals, &self.cells, words),
@@ -184,34 +182,6 @@ fn map(results: &mut [u64], inputs: &[u64], function: impl Fn(u64) -> u64) {
     for (result, &input) in results.iter_mut().zip(inputs) {
         *result = function(input);
     }
-}
-
-#[inline(always)]
-fn scatter(fold: Fold, totals: &mut [u128], cells: &[u32], words: &[u64]) {
-    for (&cell, &word) in cells.iter().zip(words) {
-        let total = &mut totals[cell as usize];
-        *total = fold.merge(*total, word.into());
-    }
-}
-
-/// `small` promises that the words' sum fits 64 bits.
-#[inline(always)]
-fn reduce(fold: Fold, words: impl Iterator<Item = u64>, small: bool) -> u128 {
-    let (mut low, mut high) = (0u64, 0u64);
-    match fold {
-        Fold::Count | Fold::Sum(_) if small => words.for_each(|word| low += word),
-        // The halves of a vector's words cannot overflow, so their sums need no carry.
-        Fold::Count | Fold::Sum(_) => {
-            words.for_each(|word| (low, high) = (low + (word & 0xFFFF_FFFF), high + (word >> 32)))
-        }
-        Fold::Max(_) => words.for_each(|word| low = low.max(word)),
-        Fold::FloatSum(_) => {
-            let mut lanes = [0.0; 4];
-            words.for_each(|word| lanes = [lanes[1], lanes[2], lanes[3], lanes[0] + f64::from_bits(word)]);
-            low = lanes.iter().sum::<f64>().to_bits();
-        }
-    }
-    u128::from(low) + (u128::from(high) << 32)
 }
 
 /// Replaces `flags` by all ones for each of `rows` that passes `steps`, and zero for the others.

@@ -3,6 +3,7 @@
 mod aggregate;
 mod evaluate;
 mod extremes;
+mod folds;
 mod gather;
 mod lanes;
 mod popcount;

@@ -17,6 +17,7 @@ use super::filter::Filter;
 use super::operator::{Batches, debug_by_name, leaf_methods, properties};
 use super::scan::{BwdScanExec, partition_count};
 use super::stream::Output;
+use crate::column::SEGMENT_ROWS;
 use crate::cpu::Order;
 use crate::program::Predicate;
 use crate::table::{Selection, Use};
@@ -50,8 +51,13 @@ debug_by_name!(BwdTopKExec);
 
 impl BwdTopKExec {
     pub fn new(scan: &BwdScanExec, orders: Vec<Order>, all_keys: bool, k: usize) -> Self {
-        // Otherwise any number of rows may tie.
-        let partitions = if all_keys { 1 } else { partition_count(&scan.filter, &scan.output) };
+        let (execution, rows) = (&scan.filter.execution, scan.filter.selection.rows());
+        let partitions = match execution.devices(rows) {
+            // Any number of rows may tie.
+            _ if !all_keys => partition_count(&scan.filter, &scan.output),
+            Ok(_) => 1,
+            Err(_) => (rows / SEGMENT_ROWS).clamp(1, execution.options.threads.max(1)),
+        };
         let (filter, output) = (Arc::clone(&scan.filter), Arc::clone(&scan.output));
         Self {
             filter,
