@@ -114,3 +114,31 @@ fn masked_pass<S: Simd, V: SimdInt<S, Element: PartialEq + Into<u64> + From<u8>>
     }
     fold.merge(reduce(fold, lanes.as_slice().iter().map(|&lane| lane.into())), reduce(fold, rest))
 }
+
+#[cfg(test)]
+mod tests {
+    use fearless_simd::dispatch;
+    use rand::prelude::*;
+
+    use super::*;
+    use crate::column::{SIMD, low_bits};
+
+    #[test]
+    fn masked_passes_agree_with_scattering_where_sums_just_fit_or_not() {
+        let mut rng = StdRng::seed_from_u64(0);
+        for (bits, rows) in (0..=64).flat_map(|bits| [0, 1, 17, 512, 2048].map(|rows| (bits, rows))) {
+            let words: Vec<_> =
+                (0..rows).map(|_| low_bits(bits) ^ (rng.random::<u64>() & low_bits(bits / 2))).collect();
+            let groups: Vec<_> = (0..rows).map(|_| if rng.random_bool(0.95) { 1 } else { 3 }).collect();
+            let cells: Vec<_> = groups.iter().map(|&group| 2 * group as u32).collect();
+            let floats: Vec<_> = words.iter().map(|&word| f64::from(word as u16).to_bits()).collect();
+            for (fold, words) in [(Fold::Sum(0), &words), (Fold::Max(0), &words), (Fold::FloatSum(0), &floats)] {
+                let ([mut found, mut expected], mut narrow) = ([[0; 8]; 2], Vec::new());
+                scatter(fold, &mut expected, &cells, words);
+                let groups = FewGroups::new(&groups, &mut narrow);
+                dispatch!(*SIMD, simd => groups.fold(simd, (fold, words), (&mut found, 2), &mut Vec::new()));
+                assert_eq!(found, expected, "{fold:?} of {rows} words of {bits} bits");
+            }
+        }
+    }
+}

@@ -4,24 +4,42 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use tokio::sync::Semaphore;
 
 /// With two queues, one copies while the other computes.
 pub(super) const LANES: usize = 2;
 /// How long a lane stays awake after a job. Waking it, with cold caches, costs a tenth of a short query.
 const LINGER: Duration = Duration::from_millis(2);
+/// Jobs that are running or queued. Further callers wait their turn.
+pub(super) const MAX_JOBS: usize = 2 * LANES;
 
-/// Names jobs that run one after another. Short launches on two lanes wait for each other's locks
+/// Jobs that run one after another. Short launches on two lanes wait for each other's locks
 /// in the driver, and a lane that sleeps there loses its core to refinement.
-pub(crate) type Series = usize;
+pub(crate) struct Series {
+    /// Leaves room for another query's job, which the idle lane can take.
+    pub(super) room: Semaphore,
+}
+
+type SeriesId = usize;
+
+impl Series {
+    pub fn new() -> Self {
+        Self { room: Semaphore::new(MAX_JOBS - 1) }
+    }
+
+    fn id(&self) -> SeriesId {
+        std::ptr::from_ref(self).addr()
+    }
+}
 
 struct State<J> {
-    waiting: VecDeque<(Option<Series>, J)>,
+    waiting: VecDeque<(Option<SeriesId>, J)>,
     /// What each lane is running.
-    running: [Option<Series>; LANES],
+    running: [Option<SeriesId>; LANES],
 }
 
 impl<J> State<J> {
-    fn may_start(&self, series: Option<Series>) -> bool {
+    fn may_start(&self, series: Option<SeriesId>) -> bool {
         series.is_none() || !self.running.contains(&series)
     }
 }
@@ -36,8 +54,8 @@ impl<J> Jobs<J> {
         Self { state: Mutex::new(State { waiting: VecDeque::new(), running: [None; LANES] }), added: Condvar::new() }
     }
 
-    pub fn push(&self, series: Option<Series>, job: J) {
-        let mut state = self.state.lock();
+    pub fn push(&self, series: Option<&Series>, job: J) {
+        let (series, mut state) = (series.map(Series::id), self.state.lock());
         state.waiting.push_back((series, job));
         if state.may_start(series) {
             drop(state);
@@ -68,9 +86,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_series_keeps_to_one_lane_and_lets_other_jobs_pass() {
-        let jobs = Jobs::new();
-        for (series, job) in [(Some(1), 'a'), (Some(1), 'b'), (None, 'c'), (Some(2), 'd')] {
+    fn a_series_runs_in_turn_and_lets_other_jobs_pass() {
+        let (jobs, one, two) = (Jobs::new(), Series::new(), Series::new());
+        for (series, job) in [(Some(&one), 'a'), (Some(&one), 'b'), (None, 'c'), (Some(&two), 'd')] {
             jobs.push(series, job);
         }
         assert_eq!([0, 1, 1, 0].map(|lane| jobs.next(lane)), ['a', 'c', 'd', 'b']);

@@ -43,7 +43,7 @@ pub(crate) struct DeviceSpan<'a> {
 /// What to do with the rows that match for sure. The undecided ones are always reported.
 #[derive(Clone, Copy)]
 pub(crate) enum Goal<'a> {
-    Count(Series),
+    Count(&'a Series),
     /// Report them, with the approximations of these columns.
     Report(&'a [usize]),
     Aggregate {

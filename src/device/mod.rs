@@ -28,6 +28,7 @@ use std::task::Poll;
 pub(crate) use codegen::AggregateKernel;
 pub(crate) use discovery::{Kind, discover, discovered, matching};
 use futures::channel::oneshot;
+pub(crate) use jobs::Series;
 pub(crate) use launch::{DeviceSpan, Goal, LAUNCH_ROWS, Marking};
 pub(crate) use memory::{cap, set_cap};
 pub(crate) use outcome::{Outcome, Tile};

@@ -5,18 +5,16 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
-use futures::future::{BoxFuture, Shared};
+use futures::future::{BoxFuture, OptionFuture, Shared};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::driver::{Argument, Driver, Queue};
-use super::jobs::{Jobs, LANES, Series};
+use super::jobs::{Jobs, LANES, MAX_JOBS, Series};
 use super::memory::Allocation;
 use super::programs::{BUILD_LIMIT, Kernels, Shape};
 use super::{Device, DeviceError, Result, discovered, on_thread, polling};
 
-/// Jobs that are running or queued. Further callers wait their turn.
-const MAX_JOBS: usize = 2 * LANES;
 const JOB_LIMIT: Duration = Duration::from_secs(60);
 /// How long the caller of a device's only job keeps its thread awake. Waking it costs a tenth of a short query.
 const POLL_TIME: Duration = Duration::from_millis(1);
@@ -127,11 +125,12 @@ impl Device {
     /// As [`Self::submit`], but never beside another job of `series`.
     pub(super) async fn submit_in<T: Send + 'static>(
         &'static self,
-        series: Option<Series>,
+        series: Option<&Series>,
         job: impl FnOnce(&mut Lane) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let runtime = self.runtime().await?;
         self.unless_lost(async {
+            let _place = OptionFuture::from(series.map(|series| series.room.acquire())).await;
             let turn = runtime.room.acquire().await.ok()?;
             let (sender, receiver) = oneshot::channel();
             runtime.jobs.push(

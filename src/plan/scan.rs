@@ -49,7 +49,7 @@ debug_by_name!(BwdScanExec);
 /// How many partitions a scan of `filter` has. Wide rows are shared out sooner.
 pub(super) fn partition_count(filter: &Filter, output: &Output) -> usize {
     let (rows, threads) = (filter.selection.rows(), filter.execution.options.threads);
-    partitions_for(rows * output.projection.len().div_ceil(2).max(1), threads.min(rows / PART_ROWS))
+    partitions_for(rows * output.projection.len().div_ceil(2).max(1), threads.min(rows.div_ceil(PART_ROWS)))
 }
 
 impl BwdScanExec {

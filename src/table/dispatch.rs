@@ -266,7 +266,7 @@ impl Execution {
         work: &Work,
     ) -> Result<Outcome, DeviceError> {
         let (goal, aggregation) = match work {
-            Work::Count => (Goal::Count(std::ptr::from_ref(self).addr()), None),
+            Work::Count => (Goal::Count(&self.counts), None),
             Work::Mark(marking) => (Goal::Mark(*marking), None),
             Work::Report { columns, .. } => (Goal::Report(columns), None),
             Work::Aggregate(bound) => (

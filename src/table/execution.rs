@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::dispatch::{MAX_OVERLAPPED_LAUNCHES, Work};
 use super::pool::{Crew, awake};
 use super::{Selection, Snapshot, Table, Task, Use};
-use crate::device::{self, Device};
+use crate::device::{self, Device, Series};
 use crate::program::Predicate;
 
 /// Work up to this many rows to scan is done in place: waking a thread would take longer.
@@ -72,6 +72,8 @@ pub(crate) struct Execution {
     pub snapshot: Arc<Snapshot>,
     pub options: Options,
     pub metrics: Metrics,
+    /// The launches that count rows.
+    pub(super) counts: Series,
     /// The devices that hold the table's replicas, or why there are none.
     devices: Result<Vec<&'static Device>, String>,
 }
@@ -85,14 +87,28 @@ impl Execution {
             Ok(devices) => table.settle(devices, options.require_device).await,
             Err(why) => Err(why),
         };
-        Arc::new(Self { table: Arc::clone(table), snapshot, options, metrics: Metrics::new(), devices })
+        Arc::new(Self {
+            table: Arc::clone(table),
+            snapshot,
+            options,
+            metrics: Metrics::new(),
+            counts: Series::new(),
+            devices,
+        })
     }
 
     /// For rows that are read once, and so not worth an upload.
     pub fn on_host(snapshot: Snapshot, threads: usize) -> Arc<Self> {
         let options = Options { devices: "none".into(), min_device_rows: 0, require_device: false, threads };
         let (table, devices) = (Table::new(snapshot), Err("its rows are made by this query".into()));
-        Arc::new(Self { snapshot: table.snapshot(), table, options, metrics: Metrics::new(), devices })
+        Arc::new(Self {
+            snapshot: table.snapshot(),
+            table,
+            options,
+            metrics: Metrics::new(),
+            counts: Series::new(),
+            devices,
+        })
     }
 
     /// The devices for work on this many rows, or why it stays on the CPU.
