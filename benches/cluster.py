@@ -62,7 +62,7 @@ def measure(shell: Shell, urls: str) -> str:
     start = time.perf_counter()
     report = shell.run("--workers", urls, "-c", *shell.load("large"))
     load, shares = time.perf_counter() - start, [int(line) for line in report.splitlines() if line.isdigit()]
-    filtered, grouped = shell.medians(urls, "large", [FILTERED, GROUPED], 7)
+    filtered, grouped = shell.medians(urls, "large", [FILTERED, GROUPED], 21)
     [fixed] = shell.medians(urls, "tiny", [FILTERED], 99)
     plan = shell.run("--workers", urls, "-c", *shell.load("large"), f"EXPLAIN ANALYZE {FILTERED}")
     moved = " and ".join(re.findall(r"(?:plan_bytes_sent|bytes_transferred)=\{0:([^}]*)", plan))

@@ -91,6 +91,8 @@ pub(crate) async fn polling<T>(work: impl Future<Output = T>, is_worthwhile: imp
         if let Poll::Ready(result) = futures::poll!(&mut work) {
             return result;
         }
+        // The thread that does the work may have been put on this very core.
+        std::thread::yield_now();
         tokio::task::yield_now().await;
     }
     work.await

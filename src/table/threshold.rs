@@ -16,6 +16,8 @@ use crate::program::{Aggregation, Nulls, Predicate};
 /// About this many candidates cost less to sort than a better threshold costs to find.
 const CANDIDATES: usize = 1 << 12;
 const MIN_SAMPLE_ROWS: usize = 1 << 20;
+/// What finding the best rows costs, in rows that are only scanned. Ties make it read every plane.
+const NARROWING_WEIGHT: usize = 4;
 
 /// A value in a sort order.
 pub(crate) struct Threshold {
@@ -89,7 +91,7 @@ impl Execution {
                 round.extend(Task::scanning(part));
             }
             ranks.extend(
-                self.share(round, (1, usize::MAX), move |this, tasks| this.best_ranks(tasks, order, k))
+                self.share(round, (NARROWING_WEIGHT, usize::MAX), move |this, tasks| this.best_ranks(tasks, order, k))
                     .await?
                     .into_iter()
                     .flatten(),
