@@ -2,7 +2,7 @@
 
 use super::gather::gather_nullable;
 use super::{Mask, Rows};
-use crate::column::{CodedColumn, Line};
+use crate::column::CodedColumn;
 
 /// A sort order on one column.
 #[derive(Clone, Copy, Debug, PartialEq)]
