@@ -93,9 +93,9 @@ fn soonest(executors: &[Executor], rows: usize, able: impl Fn(&Executor) -> bool
 impl Execution {
     /// Cuts a selection into launches; those that report rows stay in order. `whole` is as in [`Self::select`].
     pub(super) fn launches(&self, selection: &Selection, whole: usize, work: &Work) -> Vec<Assignment> {
-        let executors = self.executors(whole);
+        let (executors, in_order) = (self.executors(whole), matches!(work, Work::Report { .. }));
         let mut assigned = self.assign(selection, executors, work);
-        if !matches!(work, Work::Report { .. }) {
+        if !in_order {
             assigned.sort_by_key(|(device, _)| device.map(|device| device.index));
         }
         let runs = assigned.chunk_by(|a, b| a.0.map(|device| device.index) == b.0.map(|device| device.index));
@@ -103,9 +103,14 @@ impl Execution {
             let (device, selection) = (run[0].0, Selection(run.iter().map(|(_, part)| part.clone()).collect()));
             let count = device.map_or(1, |device| self.launch_count(device, &selection, work));
             let selections = if count > 1 { selection.split(count) } else { vec![selection] };
-            selections.into_iter().map(move |selection| Assignment::new(device, selection))
+            selections.into_iter().map(move |selection| Assignment::new(device, selection)).enumerate()
         });
-        launches.collect()
+        let mut launches: Vec<_> = launches.collect();
+        if !in_order {
+            // Executors take turns, so that those in flight keep all of them busy.
+            launches.sort_by_key(|(turn, _)| *turn);
+        }
+        launches.into_iter().map(|(_, launch)| launch).collect()
     }
 
     fn executors(&self, rows: usize) -> Vec<Executor> {
@@ -266,7 +271,7 @@ impl Execution {
         work: &Work,
     ) -> Result<Outcome, DeviceError> {
         let (goal, aggregation) = match work {
-            Work::Count => (Goal::Count(&self.counts), None),
+            Work::Count => (Goal::Count(&self.counts[device.index]), None),
             Work::Mark(marking) => (Goal::Mark(*marking), None),
             Work::Report { columns, .. } => (Goal::Report(columns), None),
             Work::Aggregate(bound) => (

@@ -72,8 +72,8 @@ pub(crate) struct Execution {
     pub snapshot: Arc<Snapshot>,
     pub options: Options,
     pub metrics: Metrics,
-    /// The launches that count rows.
-    pub(super) counts: Series,
+    /// The launches that count rows, by their device's index.
+    pub(super) counts: Vec<Series>,
     /// The devices that hold the table's replicas, or why there are none.
     devices: Result<Vec<&'static Device>, String>,
 }
@@ -87,14 +87,8 @@ impl Execution {
             Ok(devices) => table.settle(devices, options.require_device).await,
             Err(why) => Err(why),
         };
-        Arc::new(Self {
-            table: Arc::clone(table),
-            snapshot,
-            options,
-            metrics: Metrics::new(),
-            counts: Series::new(),
-            devices,
-        })
+        let counts = device::discovered().into_iter().flat_map(|found| &found.devices).map(|_| Series::new()).collect();
+        Arc::new(Self { table: Arc::clone(table), snapshot, options, metrics: Metrics::new(), counts, devices })
     }
 
     /// For rows that are read once, and so not worth an upload.
@@ -106,7 +100,7 @@ impl Execution {
             table,
             options,
             metrics: Metrics::new(),
-            counts: Series::new(),
+            counts: Vec::new(),
             devices,
         })
     }
