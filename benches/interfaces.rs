@@ -1,14 +1,15 @@
 //! The same selections through SQL, the DataFrame API and the bulk API, beside stock DataFusion,
 //! and how soon a dropped query stops.
 //!
-//! `BWD_BENCH_ROWS` lists the tables' sizes (default `1000,1000000`), and `BWD_BENCH_DEVICES` names the devices (default `auto`).
+//! `BWD_BENCH_ROWS` lists the tables' sizes (default `1000,1000000`), `BWD_BENCH_TYPES` the filtered column's types
+//! (default all), and `BWD_BENCH_DEVICES` names the devices (default `auto`).
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::Int64Type;
-use datafusion::common::Result;
+use datafusion::common::{Result, ScalarValue};
 use datafusion::prelude::{SessionConfig, SessionContext, col, lit};
 use datafusion_bwd::{BwdTable, Settings, Split};
 
@@ -16,14 +17,42 @@ use datafusion_bwd::{BwdTable, Settings, Split};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// The values of `k` lie evenly below this prime.
+/// Each maps a number below [`KEYS`] to a value, in order.
+const TYPES: [(&str, &str); 8] = [
+    ("int", "CAST({} AS INT)"),
+    ("bigint", "{} * 46116860184273 + {} % 7"),
+    ("double", "sqrt({})"),
+    ("decimal", "CAST({} / 100.0 AS DECIMAL(15, 2))"),
+    ("date", "DATE '1970-01-01' + CAST({} / 20 AS INT)"),
+    ("timestamp", "CAST(DATE '1970-01-01' + CAST({} AS INT) AS TIMESTAMP)"),
+    ("string", "concat('name ', 1000 + {} / 20)"),
+    ("boolean", "({} >= 5000)"),
+];
+/// The numbers of the values of `k` lie evenly below this prime.
 const KEYS: i32 = 100_003;
 const REPEATS: i32 = 5;
 
-/// The median time in milliseconds, and each run's rows. The bound grows by one with each run.
-async fn time(bound: i32, run: impl AsyncFn(i32) -> Result<usize>) -> Result<(f64, Vec<usize>)> {
+/// A value of `k`.
+struct Bound {
+    sql: String,
+    value: ScalarValue,
+}
+
+/// One for each run, from the value with this number on.
+async fn bounds(stock: &SessionContext, value: &str, number: i32) -> Result<Vec<Bound>> {
+    let mut bounds = Vec::new();
+    for number in number..number + REPEATS {
+        let sql = value.replace("{}", &number.to_string());
+        let batches = stock.sql(&format!("SELECT {sql}")).await?.collect().await?;
+        bounds.push(Bound { sql, value: ScalarValue::try_from_array(batches[0].column(0), 0)? });
+    }
+    Ok(bounds)
+}
+
+/// The median time in milliseconds, and each run's rows.
+async fn time(bounds: &[Bound], run: impl AsyncFn(&Bound) -> Result<usize>) -> Result<(f64, Vec<usize>)> {
     let (mut times, mut rows) = (Vec::new(), Vec::new());
-    for bound in bound..bound + REPEATS {
+    for bound in bounds {
         let started = Instant::now();
         rows.push(run(bound).await?);
         times.push(started.elapsed().as_secs_f64() * 1e3);
@@ -36,19 +65,19 @@ fn rows_in(batches: Vec<RecordBatch>) -> usize {
     batches.iter().map(RecordBatch::num_rows).sum()
 }
 
-async fn by_frame(context: &SessionContext, bound: i32, counts: bool) -> Result<usize> {
-    let frame = context.table("t").await?.filter(col("k").lt(lit(bound)))?;
+async fn by_frame(context: &SessionContext, bound: &Bound, counts: bool) -> Result<usize> {
+    let frame = context.table("t").await?.filter(col("k").lt(lit(bound.value.clone())))?;
     if counts { frame.count().await } else { frame.collect().await.map(rows_in) }
 }
 
-async fn by_sql(context: &SessionContext, bound: i32, counts: bool) -> Result<usize> {
-    let query = format!("SELECT {} FROM t WHERE k < {bound}", if counts { "count(*)" } else { "k, v" });
+async fn by_sql(context: &SessionContext, bound: &Bound, counts: bool) -> Result<usize> {
+    let query = format!("SELECT {} FROM t WHERE k < {}", if counts { "count(*)" } else { "k, v" }, bound.sql);
     let batches = context.sql(&query).await?.collect().await?;
     Ok(if counts { batches[0].column(0).as_primitive::<Int64Type>().value(0) as usize } else { rows_in(batches) })
 }
 
-async fn by_table(table: &BwdTable, bound: i32, counts: bool) -> Result<usize> {
-    let filter = col("k").lt(lit(bound));
+async fn by_table(table: &BwdTable, bound: &Bound, counts: bool) -> Result<usize> {
+    let filter = col("k").lt(lit(bound.value.clone()));
     if counts { table.count(filter).await } else { table.select(&["k", "v"], filter).await.map(rows_in) }
 }
 
@@ -79,10 +108,10 @@ async fn time_to_stop(context: &SessionContext, query: &str) -> Result<String> {
     }
 }
 
-/// Prints a table's rows, and returns the session that holds it.
-async fn measure(rows: usize, settings: &Settings) -> Result<SessionContext> {
-    let stock = SessionContext::new();
-    let columns = format!("CAST(value * 2654435761 % {KEYS} AS INT) AS k, CAST(value % 977 AS INT) AS v");
+/// A table `t` in a stock session, decomposed, and in a session of ours. `value` is one of [`TYPES`].
+async fn tables(rows: usize, value: &str, settings: &Settings) -> Result<(SessionContext, BwdTable, SessionContext)> {
+    let (stock, key) = (SessionContext::new(), value.replace("{}", &format!("(value * 2654435761 % {KEYS})")));
+    let columns = format!("{key} AS k, CAST(value % 977 AS INT) AS v");
     stock.sql(&format!("CREATE TABLE t AS SELECT {columns} FROM range({rows})")).await?;
     let table =
         BwdTable::from_stream(stock.table("t").await?.execute_stream().await?, &Split::default(), settings.clone())
@@ -90,22 +119,27 @@ async fn measure(rows: usize, settings: &Settings) -> Result<SessionContext> {
     let ours = SessionContext::new_with_config(SessionConfig::new().with_option_extension(settings.clone()));
     datafusion_bwd::enable(&ours);
     ours.register_table("t", Arc::new(table.clone()))?;
+    Ok((stock, table, ours))
+}
 
-    for (name, bound, counts) in [
+async fn measure(rows: usize, (data_type, value): (&str, &str), settings: &Settings) -> Result<()> {
+    let (stock, table, ours) = tables(rows, value, settings).await?;
+    for (name, number, counts) in [
         ("Count of half", KEYS / 2, true),
         ("0.1% of the rows", KEYS / 1000, false),
         ("10% of the rows", KEYS / 10, false),
     ] {
+        let bounds = bounds(&stock, value, number).await?;
         let runs = [
-            time(bound, async |bound| by_sql(&ours, bound, counts).await).await?,
-            time(bound, async |bound| by_frame(&ours, bound, counts).await).await?,
-            time(bound, async |bound| by_table(&table, bound, counts).await).await?,
-            time(bound, async |bound| by_frame(&stock, bound, counts).await).await?,
+            time(&bounds, async |bound| by_sql(&ours, bound, counts).await).await?,
+            time(&bounds, async |bound| by_frame(&ours, bound, counts).await).await?,
+            time(&bounds, async |bound| by_table(&table, bound, counts).await).await?,
+            time(&bounds, async |bound| by_frame(&stock, bound, counts).await).await?,
         ];
         assert!(runs.iter().all(|(_, rows)| *rows == runs[0].1), "the answers differ");
-        println!("| {rows} | {name} | {} |", runs.map(|(time, _)| format!("{time:.2}")).join(" | "));
+        println!("| {rows} | {data_type} | {name} | {} |", runs.map(|(time, _)| format!("{time:.2}")).join(" | "));
     }
-    Ok(ours)
+    Ok(())
 }
 
 #[tokio::main]
@@ -113,11 +147,17 @@ async fn main() -> Result<()> {
     let sizes = std::env::var("BWD_BENCH_ROWS").unwrap_or_else(|_| "1000,1000000".into());
     let settings =
         Settings::default().with_devices(std::env::var("BWD_BENCH_DEVICES").unwrap_or_else(|_| "auto".into()));
-    println!("| Rows | Query | SQL | DataFrame | Bulk | Stock DataFrame |\n| ---: | --- | ---: | ---: | ---: | ---: |");
-    let mut last = SessionContext::new();
-    for rows in sizes.split(',') {
-        last = measure(rows.parse().expect("BWD_BENCH_ROWS is a list of numbers"), &settings).await?;
+    let sizes: Vec<usize> = sizes.split(',').map(|rows| rows.parse().expect("BWD_BENCH_ROWS lists numbers")).collect();
+    let wanted = std::env::var("BWD_BENCH_TYPES").ok();
+    let is_wanted = |name| wanted.as_ref().is_none_or(|names| names.split(',').any(|wanted| wanted == name));
+    println!("| Rows | Type | Query | SQL | DataFrame | Bulk | Stock DataFrame |");
+    println!("| ---: | --- | --- | ---: | ---: | ---: | ---: |");
+    for &rows in &sizes {
+        for data_type in TYPES.into_iter().filter(|(name, _)| is_wanted(*name)) {
+            measure(rows, data_type, &settings).await?;
+        }
     }
+    let (.., last) = tables(sizes[sizes.len() - 1], TYPES[0].1, &settings).await?;
     for query in [
         "SELECT k, v FROM t WHERE k > 50000",
         "SELECT k, max(v * k) FROM t GROUP BY k",

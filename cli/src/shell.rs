@@ -29,7 +29,7 @@ pub struct Options {
     /// Print results only.
     #[arg(short, long, global = true)]
     quiet: bool,
-    /// The most rows to show in a table: a number, or inf.
+    /// The most rows to show in a table: a number, or inf. Other formats print all.
     #[arg(long, default_value = "40")]
     maxrows: MaxRows,
     /// Highlight syntax in the shell.
@@ -38,11 +38,17 @@ pub struct Options {
 }
 
 impl Options {
+    /// The other formats are for programs to read.
+    fn prints_tables(&self) -> bool {
+        matches!(self.format, PrintFormat::Automatic | PrintFormat::Table)
+    }
+
     fn printing(&self) -> PrintOptions {
         PrintOptions {
             format: self.format,
             quiet: self.quiet,
-            maxrows: self.maxrows,
+            // datafusion-cli cuts every format short, but says so only under a table.
+            maxrows: if self.prints_tables() { self.maxrows } else { MaxRows::Unlimited },
             color: self.color,
             instrumented_registry: Arc::default(),
         }
@@ -85,12 +91,7 @@ impl Options {
         exec_from_commands(&session.enabled(Arc::default())?, vec![query.into()], &printing).await?;
         if let Some(advice) = datafusion_bwd::missing_gpu_advice().await {
             let advice = format!("Queries run on the CPU, as {advice}.");
-            // The other formats are for programs to read.
-            if matches!(self.format, PrintFormat::Automatic | PrintFormat::Table) {
-                println!("{advice}")
-            } else {
-                eprintln!("{advice}")
-            }
+            if self.prints_tables() { println!("{advice}") } else { eprintln!("{advice}") }
         }
         Ok(())
     }

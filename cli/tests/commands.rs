@@ -32,6 +32,15 @@ fn queries_a_parquet_file_from_a_script_as_windows_saves_it() {
 }
 
 #[test]
+fn formats_for_programs_print_every_row() {
+    let folder = tempfile::tempdir().unwrap();
+    for format in ["csv", "tsv", "json", "nd-json"] {
+        let (_, output, _) = bwd(folder.path(), &["-q", "--format", format], "SELECT 7 AS n FROM range(30000)");
+        assert_eq!(output.matches('7').count(), 30000, "{format}");
+    }
+}
+
+#[test]
 fn the_first_failure_ends_the_run() {
     let folder = tempfile::tempdir().unwrap();
     let script = "SELECT 1 AS first; SELECT * FROM nowhere; SELECT 2 AS later";

@@ -81,7 +81,13 @@ impl Members {
                 Err(error) => return Err(error),
             }
         }
-        if live.is_empty() { exec_err!("no worker is up: {}", outages.join("; ")) } else { Ok(live.into()) }
+        if live.is_empty() {
+            return exec_err!(
+                "no worker is up: {}. One that serves TLS needs an https URL, others http",
+                outages.join("; ")
+            );
+        }
+        Ok(live.into())
     }
 }
 

@@ -13,6 +13,7 @@ use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 
 use super::fragments::Fragments;
+use super::remainder::with_fast_remainders;
 use super::translate::{Expression, substitute};
 use crate::column::{LINE_ROWS, Segment};
 use crate::cpu::{Mask, Rows};
@@ -43,7 +44,7 @@ impl Leftover {
         let position = |column| columns.partition_point(|&other| other < column);
         let narrowed =
             substitute(&expr, |column| Arc::new(Column::new(format.schema.field(column).name(), position(column))))?;
-        let reader = BatchReader::new(format, columns.clone())?;
+        let (narrowed, reader) = (with_fast_remainders(narrowed)?, BatchReader::new(format, columns.clone())?);
         Ok(Self { fragments: Fragments::of(&expr), expr, why, columns, narrowed, reader, share: OnceLock::new() })
     }
 

@@ -18,6 +18,7 @@ mod join;
 mod leftover;
 mod operator;
 mod provider;
+mod remainder;
 mod rule;
 mod scan;
 mod settings;

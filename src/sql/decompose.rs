@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::config::CatalogOptions;
-use datafusion::common::{Result, TableReference, exec_err, plan_err};
+use datafusion::common::{Result, TableReference, exec_err, plan_datafusion_err, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::TableType;
 
@@ -45,10 +45,11 @@ async fn replace(
     split: &Split,
     replacements: &Replacements,
 ) -> Result<Decomposed> {
-    let (schema, name) = (state.schema_for_ref(reference.clone())?, reference.table());
+    let missing = || plan_datafusion_err!("there is no such table; CREATE EXTERNAL TABLE makes one of files");
+    let (schema, name) = (state.schema_for_ref(reference.clone()).map_err(|_| missing())?, reference.table());
     let _turn = replacements.turn.lock().await;
     let source = if schema.table_exist(name) { schema.table(name).await? } else { None };
-    let Some(source) = source else { return plan_err!("there is no such table") };
+    let source = source.ok_or_else(missing)?;
     let table = match Decomposed::of(&source).or_else(|| replacements.of(&source)) {
         Some(table) => table.resplit(split, state).await.map(|()| table)?,
         None if source.table_type() == TableType::View => {

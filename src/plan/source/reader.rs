@@ -93,7 +93,7 @@ impl FileReader {
 
     /// Errors name the file.
     pub fn read(&self, file: PartitionedFile, columns: &[usize], context: &Arc<TaskContext>) -> Result<Batches> {
-        let path = file.path().clone();
+        let path = format!("{}{}", self.template.object_store_url, file.path());
         let config = FileScanConfigBuilder::from(self.template.clone())
             .with_file(file)
             .with_projection_indices(Some(columns.to_vec()))?;

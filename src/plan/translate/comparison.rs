@@ -125,7 +125,7 @@ impl Scope<'_> {
             .each_ref()
             .map(|side| side.factor.map(|factor| [side.domain.base * factor, side.domain.max_key() * factor]))
         else {
-            return refuse("it compares columns through a cast that rounds");
+            return refuse("it compares columns through a cast that rounds or makes floats");
         };
         let (least, greatest) = (left[0].min(right[0]), left[1].max(right[1]));
         if greatest.checked_sub(least).is_none_or(|span| span > u64::MAX.into()) {
