@@ -3,6 +3,8 @@
 mod aggregate;
 mod allotment;
 mod batches;
+#[cfg(target_os = "linux")]
+mod cores;
 mod dispatch;
 mod execution;
 mod keys;

@@ -98,6 +98,8 @@ where
         let workers = (0..added).map(|_| {
             let shared = Arc::clone(&self.0);
             on_pool(move || {
+                #[cfg(target_os = "linux")]
+                let _core = (added > 1).then(super::cores::Core::claim);
                 let (queue, work) = &*shared;
                 let draw = || {
                     let mut queue = queue.lock();

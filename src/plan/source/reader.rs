@@ -91,9 +91,13 @@ impl FileReader {
         Ok(groups.into_iter().map(FileGroup::into_inner).collect())
     }
 
+    fn name_of(&self, file: &PartitionedFile) -> String {
+        format!("{}{}", self.template.object_store_url, file.path())
+    }
+
     /// Errors name the file.
     pub fn read(&self, file: PartitionedFile, columns: &[usize], context: &Arc<TaskContext>) -> Result<Batches> {
-        let path = format!("{}{}", self.template.object_store_url, file.path());
+        let path = self.name_of(&file);
         let config = FileScanConfigBuilder::from(self.template.clone())
             .with_file(file)
             .with_projection_indices(Some(columns.to_vec()))?;
@@ -110,6 +114,7 @@ impl FileReader {
     ) -> Result<Batches> {
         let (store, version) =
             (context.runtime_env().object_store(&self.template.object_store_url)?, Arc::new(file.object_meta.clone()));
+        let name = self.name_of(&file);
         let (rows, footers) =
             (self.read(file, columns, context)?, context.runtime_env().cache_manager.get_file_metadata_cache());
         let indexed = (ExactRanges(Arc::clone(&store)), Arc::clone(&version));
@@ -121,14 +126,11 @@ impl FileReader {
             rows
         });
         let batches = rows.flatten().then(move |batch| {
-            let (store, version) = (Arc::clone(&store), Arc::clone(&version));
+            let (store, version, name) = (Arc::clone(&store), Arc::clone(&version), name.clone());
             async move {
                 match store.head(&version.location).await {
                     Ok(now) if same_version(&now, &version) => batch,
-                    _ => exec_err!(
-                        "the file {} changed while the query was reading it; run the query again",
-                        version.location
-                    ),
+                    _ => exec_err!("the file {name} changed while the query was reading it; run the query again"),
                 }
             }
         });
