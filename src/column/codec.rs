@@ -17,6 +17,7 @@ use fearless_simd_macros::simd;
 use super::chunk::{Chunk, Integer};
 use super::dictionary::{Dictionary, MAX_STRINGS};
 use super::encoding::ExactDivisor;
+use super::planes::prefetch_for_writing;
 use super::{Encoding, SIMD};
 
 /// How a type's values are stored. Sizes are in bytes.
@@ -142,6 +143,8 @@ pub(crate) fn array_from_keys(
 #[simd]
 fn values_from_keys<S: Simd, T: Integer>(_: S, layout: Layout, keys: impl ExactSizeIterator<Item = i128>) -> Buffer {
     let (mut values, mut count) = (Vec::with_capacity(keys.len()), 0);
+    // A large result lies in memory that no cache holds, and writes alone would ask for few lines at a time.
+    prefetch_for_writing(values.spare_capacity_mut());
     // `extend` would be compiled on its own, without the vector instructions.
     for (value, key) in values.spare_capacity_mut().iter_mut().zip(keys) {
         value.write(T::from_key(key));

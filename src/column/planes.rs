@@ -73,6 +73,25 @@ pub(crate) fn prefetch<T>(items: &[T], index: usize) {
     let _ = address;
 }
 
+/// Starts loading all of `items` into the cache, to be written.
+#[inline(always)]
+pub(super) fn prefetch_for_writing<T>(items: &[T]) {
+    let lines = (0..items.len()).step_by(size_of::<Line>() / size_of::<T>());
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::sync::LazyLock;
+        static HAS_PREFETCHW: LazyLock<bool> =
+            LazyLock::new(|| std::arch::x86_64::__cpuid(0x8000_0001).ecx & (1 << 8) != 0);
+        if *HAS_PREFETCHW {
+            // SAFETY: the processor has the instruction, which changes no memory, register or flag.
+            return lines.for_each(|index| unsafe {
+                std::arch::asm!("prefetchw [{0}]", in(reg) &items[index], options(nostack, readonly, preserves_flags));
+            });
+        }
+    }
+    lines.for_each(|index| prefetch(items, index));
+}
+
 /// The codes of one column of one segment. Plane 0 holds the most significant bit of every row.
 pub(crate) struct Planes {
     storage: Arc<Storage>,
