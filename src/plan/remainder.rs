@@ -1,19 +1,27 @@
-//! `x % constant` by multiplication, where stock divides once for each row.
+//! `x % constant` without the integer division that stock does for each row.
 
 use std::fmt::{Display, Formatter};
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{DataType, Int64Type, Schema};
+use datafusion::arrow::array::{Array, Int64Array, RecordBatch};
+use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::cast::as_int64_array;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::{ColumnarValue, Operator};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::BinaryExpr;
+use fearless_simd::{Simd, dispatch};
+use fearless_simd_macros::simd;
 use strength_reduce::StrengthReducedU64;
 
 use super::translate::{Expression, literal};
+use crate::column::SIMD;
+
+/// Integers of a smaller magnitude divide exactly as doubles.
+const SMALL: i64 = 1 << 51;
+/// Adding a small integer to this double adds it to its bits, which converts both ways with any vector instructions.
+const BIAS: f64 = (3 * SMALL) as f64;
 
 /// `expr` with each remainder of a `BIGINT` by a positive constant made faster.
 pub(super) fn with_fast_remainders(expr: Expression) -> Result<Expression> {
@@ -21,6 +29,24 @@ pub(super) fn with_fast_remainders(expr: Expression) -> Result<Expression> {
         Ok(Remainder::of(&node).map_or(Transformed::no(node), |fast| Transformed::yes(Arc::new(fast) as _)))
     };
     Ok(expr.transform_up(replace)?.data)
+}
+
+#[simd]
+fn remainders<S: Simd>(_: S, values: &[i64], divisor: u64) -> Vec<i64> {
+    let mut magnitudes = divisor;
+    for value in values {
+        magnitudes |= value.unsigned_abs();
+    }
+    if magnitudes >= SMALL as u64 {
+        let divisor = StrengthReducedU64::new(divisor);
+        return values.iter().map(|value| (value.unsigned_abs() % divisor) as i64 * value.signum()).collect();
+    }
+    let (mut remainders, divisor, bias) = (values.to_vec(), divisor as f64, BIAS.to_bits() as i64);
+    for value in &mut remainders {
+        let dividend = f64::from_bits((*value + bias) as u64) - BIAS;
+        *value = (dividend - (dividend / divisor).trunc() * divisor + BIAS).to_bits() as i64 - bias;
+    }
+    remainders
 }
 
 /// A dividend and its divisor.
@@ -53,10 +79,10 @@ impl PhysicalExpr for Remainder {
     }
 
     fn evaluate(&self, batch: &RecordBatch) -> Result<ColumnarValue> {
-        let (dividends, divisor) =
-            (self.0.0.evaluate(batch)?.into_array(batch.num_rows())?, StrengthReducedU64::new(self.0.1));
-        let remainder = |value: i64| (value.unsigned_abs() % divisor) as i64 * value.signum();
-        Ok(ColumnarValue::Array(Arc::new(as_int64_array(&dividends)?.unary::<_, Int64Type>(remainder))))
+        let dividends = self.0.0.evaluate(batch)?.into_array(batch.num_rows())?;
+        let values = as_int64_array(&dividends)?.values();
+        let remainders = dispatch!(*SIMD, simd => remainders(simd, values, self.0.1));
+        Ok(ColumnarValue::Array(Arc::new(Int64Array::new(remainders.into(), dividends.nulls().cloned()))))
     }
 
     fn children(&self) -> Vec<&Expression> {
@@ -74,7 +100,6 @@ impl PhysicalExpr for Remainder {
 
 #[cfg(test)]
 mod tests {
-    use datafusion::arrow::array::Int64Array;
     use datafusion::physical_expr::expressions::{Column, lit};
     use rand::prelude::*;
 
@@ -84,16 +109,24 @@ mod tests {
     fn remainders_agree_with_stock() {
         let mut rng = StdRng::seed_from_u64(0);
         let mut numbers = vec![i64::MIN, i64::MIN + 1, -1, 0, 1, 2, 3, 1 << 32, 1 << 62, i64::MAX];
+        numbers.extend([-SMALL, 1 - SMALL, SMALL - 2, SMALL - 1, SMALL]);
         numbers.extend((0..300).map(|_| rng.random::<i64>() >> rng.random_range(0..64)));
-        let dividends: Int64Array = numbers.iter().copied().map(Some).chain([None]).collect();
-        let batch = RecordBatch::try_from_iter([("x", Arc::new(dividends) as _)]).unwrap();
-        let results = |expr: &Expression| expr.evaluate(&batch).and_then(|value| value.into_array(0)).ok();
-        for divisor in numbers {
+        for &divisor in &numbers {
             let stock: Expression =
                 Arc::new(BinaryExpr::new(Arc::new(Column::new("x", 0)), Operator::Modulo, lit(divisor)));
             let ours = with_fast_remainders(Arc::clone(&stock)).unwrap();
             assert_eq!(ours.downcast_ref::<Remainder>().is_some(), divisor > 0);
-            assert_eq!(results(&ours), results(&stock), "{stock}");
+            // A rounded quotient would go wrong next to a multiple.
+            let multiples = numbers.iter().filter_map(|&number| Some(number - number.checked_rem(divisor)?));
+            let near = multiples.flat_map(|multiple| [-1, 0, 1].map(|step| multiple.saturating_add(step)));
+            let all: Vec<i64> = numbers.iter().copied().chain(near).collect();
+            for limit in [SMALL as u64 - 1, SMALL as u64, 8 * SMALL as u64, u64::MAX] {
+                let within = all.iter().copied().filter(|number| number.unsigned_abs() <= limit);
+                let dividends: Int64Array = within.map(Some).chain([None]).collect();
+                let batch = RecordBatch::try_from_iter([("x", Arc::new(dividends) as _)]).unwrap();
+                let results = |expr: &Expression| expr.evaluate(&batch).and_then(|value| value.into_array(0)).ok();
+                assert_eq!(results(&ours), results(&stock), "{stock}");
+            }
         }
     }
 }
