@@ -16,7 +16,7 @@ use datafusion_distributed::{
     ChannelResolver, CoordinatorToWorkerMsg, ExecuteTaskRequest, GetWorkerInfoRequest, GetWorkerInfoResponse,
     SetPlanRequest, WorkerChannel, WorkerToCoordinatorMsg,
 };
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tonic::codegen::http::{HeaderMap, HeaderValue, Request};
@@ -124,6 +124,9 @@ fn settings(options: &ConfigOptions) -> Result<HeaderValue> {
     HeaderValue::from_str(&pairs.finish()).map_err(|error| DataFusionError::External(error.into()))
 }
 
+/// In a query's configuration, it asks for the workers' metrics.
+pub(super) struct Measured;
+
 /// Sends the session's settings along, and puts the worker's name on every error.
 struct Named {
     inner: Box<dyn WorkerChannel>,
@@ -157,7 +160,13 @@ impl WorkerChannel for Named {
     ) -> Result<BoxStream<'static, Result<WorkerToCoordinatorMsg>>> {
         headers.insert(SETTINGS_HEADER, settings(context.session_config().options())?);
         let replies = self.inner.coordinator_channel(headers, plan, messages, metrics, context).await;
-        Ok(replies.map_err(blame(&self.worker))?.map_err(blame(&self.worker)).boxed())
+        let replies = replies.map_err(blame(&self.worker))?;
+        if context.session_config().get_extension::<Measured>().is_some() {
+            return Ok(replies.map_err(blame(&self.worker)).boxed());
+        }
+        // They hold only metrics, and a query that waited for them would end a round trip after its last row.
+        tokio::spawn(replies.count());
+        Ok(stream::empty().boxed())
     }
 
     async fn execute_task(

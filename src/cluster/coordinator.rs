@@ -78,6 +78,7 @@ impl Cluster {
         let config = connected(SessionConfig::new(), &members)
             .with_distributed_desired_task_count_handler(desired_tasks)
             .with_distributed_scale_up_leaf_node_handler(scale_up)
+            .with_distributed_metrics_collection(false)?
             // It would give a union's inputs only some of the workers each.
             .with_distributed_children_isolator_unions(false)?;
         Ok(Self(Arc::new(Coordinator {

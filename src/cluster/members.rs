@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use datafusion::common::{DataFusionError, Result, config_err, exec_datafusion_err, exec_err};
 use datafusion_distributed::{ChannelResolver, GetWorkerInfoRequest, WorkerResolver};
+use futures::FutureExt;
 use futures::future::join_all;
 use tokio::time::timeout;
 use url::Url;
@@ -64,31 +65,35 @@ impl Members {
         Self { members: urls.into_iter().map(|url| Arc::new(Member { url, is_up: true.into() })).collect(), channels }
     }
 
-    /// Asks all workers, and returns those that answer.
-    pub async fn live(&self) -> Result<Arc<[Url]>> {
-        let probes = self.members.iter().map(|member| async {
+    /// Asks all workers at once, before it is polled. Yields those that answer.
+    pub fn live(&self) -> impl Future<Output = Result<Arc<[Url]>>> {
+        let probes = self.members.iter().map(|member| {
             let wait = if member.is_up.load(Ordering::Relaxed) { 2 * PATIENCE } else { RETURN_WAIT };
-            match timeout(wait, tokio::spawn(Arc::clone(member).probe(self.channels.clone()))).await {
+            timeout(wait, tokio::spawn(Arc::clone(member).probe(self.channels.clone()))).map(|answer| match answer {
                 Ok(Ok(result)) => result.map(|()| member.url.clone()),
                 _ => Err(member.silence()),
-            }
+            })
         });
-        let (mut live, mut outages) = (Vec::new(), Vec::new());
-        for result in join_all(probes).await {
-            match result {
-                Ok(url) => live.push(url),
-                Err(error) if is_outage(&error) => outages.push(error.message().into_owned()),
-                Err(error) => return Err(error),
-            }
-        }
-        if live.is_empty() {
-            return exec_err!(
-                "no worker is up: {}. One that serves TLS needs an https URL, others http",
-                outages.join("; ")
-            );
-        }
-        Ok(live.into())
+        join_all(probes).map(without_outages)
     }
+}
+
+fn without_outages(answers: Vec<Result<Url>>) -> Result<Arc<[Url]>> {
+    let (mut live, mut outages) = (Vec::new(), Vec::new());
+    for answer in answers {
+        match answer {
+            Ok(url) => live.push(url),
+            Err(error) if is_outage(&error) => outages.push(error.message().into_owned()),
+            Err(error) => return Err(error),
+        }
+    }
+    if live.is_empty() {
+        return exec_err!(
+            "no worker is up: {}. One that serves TLS needs an https URL, others http",
+            outages.join("; ")
+        );
+    }
+    Ok(live.into())
 }
 
 /// A stage has a task for each worker, but at least two: a lone task would run on the coordinator.

@@ -8,23 +8,25 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::execution::SessionState;
+use datafusion::datasource::source_as_provider;
 use datafusion::execution::context::QueryPlanner;
+use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::analyze::AnalyzeExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion_distributed::{
-    DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedGetterExt, DistributedLeafExec,
+    DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedExec, DistributedGetterExt, DistributedLeafExec,
     DistributedMetricsFormat, RouteTasksEvent, RouteTasksEventResponse, ScaleUpLeafNodeEvent,
     ScaleUpLeafNodeEventResponse, explain_analyze,
 };
 use futures::TryStreamExt;
 
-use super::Coordinator;
+use super::channels::Measured;
 use super::codec::encoded;
 use super::scan::BwdWorkersExec;
+use super::{Coordinator, SpreadTable};
 use crate::plan::{Command, Plan};
 
 /// Up to this many rows from each scan, the coordinator finishes a query sooner than a shuffle would.
@@ -38,6 +40,15 @@ pub(crate) struct ClusterPlanner {
 
 pub(super) fn single_partition(plan: Plan) -> Plan {
     if plan.output_partitioning().partition_count() > 1 { Arc::new(CoalescePartitionsExec::new(plan)) } else { plan }
+}
+
+fn scans_spread_table(plan: &LogicalPlan) -> Result<bool> {
+    let visit = plan.apply_with_subqueries(|node| {
+        let is_spread = matches!(node, LogicalPlan::TableScan(scan)
+            if source_as_provider(&scan.source).is_ok_and(|table| table.is::<SpreadTable>()));
+        Ok(if is_spread { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    })?;
+    Ok(visit == TreeNodeRecursion::Stop)
 }
 
 /// Whether workers can run all of `plan`, and it has enough rows for that to pay.
@@ -56,12 +67,15 @@ fn suits_shuffles(plan: &Plan) -> Result<bool> {
 #[async_trait]
 impl QueryPlanner for ClusterPlanner {
     async fn create_physical_plan(&self, logical: &LogicalPlan, session: &dyn Session) -> Result<Plan> {
+        let ask_workers = || self.coordinator.members.live();
+        // They answer while the files are listed and the plan is made.
+        let asked = scans_spread_table(logical)?.then(ask_workers);
         let plan = self.inner.create_physical_plan(logical, session).await?;
         if !plan.exists(|node| Ok(node.is::<BwdWorkersExec>()))? {
             return Ok(plan);
         }
         let query = Arc::clone(if plan.is::<AnalyzeExec>() { plan.children()[0] } else { &plan });
-        let (workers, shuffles) = (self.coordinator.members.live().await?, suits_shuffles(&query)?);
+        let (shuffles, workers) = (suits_shuffles(&query)?, asked.unwrap_or_else(ask_workers).await?);
         let placed = query.transform_down(|node| {
             let scan: Plan = match node.downcast_ref::<BwdWorkersExec>().map(|scan| scan.on(Arc::clone(&workers))) {
                 Some(scan) if shuffles => Arc::new(scan),
@@ -90,8 +104,14 @@ impl QueryPlanner for ClusterPlanner {
 }
 
 /// Runs `plan`, and shows each task's metrics apart, which the transport's own EXPLAIN ANALYZE adds up.
-async fn analyze(plan: Plan, schema: SchemaRef, state: Arc<SessionState>) -> Result<RecordBatch> {
-    plan.execute(0, state.task_ctx())?.try_for_each(async |_| Ok(())).await?;
+async fn analyze(mut plan: Plan, schema: SchemaRef, state: Arc<SessionState>) -> Result<RecordBatch> {
+    if plan.is::<DistributedExec>() {
+        plan = Arc::new(DistributedExec::new(Arc::clone(plan.children()[0])).with_metrics_collection(true));
+    }
+    let config = state.config().clone().with_extension(Arc::new(Measured));
+    plan.execute(0, Arc::new(TaskContext::from(&*state).with_session_config(config)))?
+        .try_for_each(async |_| Ok(()))
+        .await?;
     let row = ["Plan with Metrics".into(), explain_analyze(plan, DistributedMetricsFormat::PerTask).await?];
     Ok(RecordBatch::try_new(schema, row.map(|text| Arc::new(StringArray::from(vec![text])) as _).into())?)
 }
