@@ -113,7 +113,7 @@ impl Host {
     async fn with_table<T>(&self, request: &Request, work: impl AsyncFnOnce(&BwdTable) -> Result<T>) -> Result<T> {
         let turn = {
             let (mut held, Request { holder, coordinator, definition, .. }) = (self.shares.held.lock(), request);
-            let loaded = held.remove(definition).map(|share| share.loaded).unwrap_or_default();
+            let loaded = held.remove(definition).map_or_default(|share| share.loaded);
             held.insert(
                 definition.clone(),
                 Share {

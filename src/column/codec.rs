@@ -7,7 +7,7 @@ use datafusion::arrow::array::{
     Array, ArrayData, ArrayRef, AsArray, BooleanArray, DictionaryArray, UInt16Array, make_array, new_null_array,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
-use datafusion::arrow::compute::{cast, take};
+use datafusion::arrow::compute::{cast, concat, take};
 use datafusion::arrow::datatypes::{DataType, i256};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::ScalarValue;
@@ -234,6 +234,39 @@ impl Codec {
     pub fn values(&self, encoding: &Encoding, codes: &[Option<u64>]) -> Result<ArrayRef, ArrowError> {
         let nulls = codes.contains(&None).then(|| codes.iter().map(Option::is_some).collect());
         self.array(encoding, &codes.iter().map(|code| code.unwrap_or(0)).collect::<Vec<_>>(), nulls)
+    }
+
+    /// The value of each code in turn and then, if `null`, NULL.
+    pub fn all_values(&self, encoding: &Encoding, null: bool) -> Result<ArrayRef, ArrowError> {
+        match self.strings(encoding)?.filter(|strings| *strings.data_type() == self.data_type) {
+            Some(strings) if null => concat(&[&strings, &new_null_array(&self.data_type, 1)]),
+            Some(strings) => Ok(strings),
+            None => {
+                let codes: Vec<_> = (0..=encoding.max_code).map(Some).chain(null.then_some(None)).collect();
+                self.values(encoding, &codes)
+            }
+        }
+    }
+
+    /// The string of each code in turn, never as an Arrow dictionary. `None` where the column lacks those.
+    pub fn strings(&self, encoding: &Encoding) -> Result<Option<ArrayRef>, ArrowError> {
+        let values = self.dictionary.as_ref().map(Dictionary::values).transpose()?;
+        let Some(values) = values.filter(|values| encoding.max_key() < values.len() as i128) else { return Ok(None) };
+        if encoding.step == 1 {
+            return Ok(Some(values.slice(encoding.base as usize, encoding.max_code as usize + 1)));
+        }
+        let numbers = UInt16Array::from_iter_values((0..=encoding.max_code).map(|code| encoding.key(code) as u16));
+        take(&values, &numbers, None).map(Some)
+    }
+
+    /// The codes of [`Self::strings`], in the order of those.
+    pub fn ascending_codes(&self, encoding: &Encoding) -> Vec<u16> {
+        let mut numbers = self.dictionary.as_ref().map_or_default(Dictionary::ascending);
+        numbers.retain_mut(|number| {
+            let key = i128::from(*number);
+            encoding.codes_between(key, key).map(|(code, _)| *number = code as u16).is_some()
+        });
+        numbers
     }
 
     /// The values of `codes`.

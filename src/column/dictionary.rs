@@ -28,11 +28,12 @@ pub(super) struct Dictionary {
     capacity: usize,
     entries: RwLock<Entries>,
     values: Mutex<Option<ArrayRef>>,
+    ascending: Mutex<Vec<u16>>,
 }
 
 impl Dictionary {
     pub fn new(value_type: DataType, capacity: usize) -> Self {
-        Self { value_type, capacity, entries: RwLock::default(), values: Mutex::default() }
+        Self { value_type, capacity, entries: RwLock::default(), values: Mutex::default(), ascending: Mutex::default() }
     }
 
     /// The number of each string, or `None` where the dictionary cannot hold them all.
@@ -97,6 +98,18 @@ impl Dictionary {
         }
         let values = cast(&StringArray::from_iter_values(&entries.strings), &self.value_type)?;
         Ok(Arc::clone(cached.insert(values)))
+    }
+
+    /// The numbers, in the order of their strings.
+    pub fn ascending(&self) -> Vec<u16> {
+        let (entries, mut numbers) = (self.entries.read(), self.ascending.lock());
+        let known = numbers.len();
+        if known < entries.strings.len() {
+            numbers.extend((known..entries.strings.len()).map(|number| number as u16));
+            // A stable sort finds the known ones in order, and merges the rest in.
+            numbers.sort_by_key(|&number| &entries.strings[usize::from(number)]);
+        }
+        numbers.clone()
     }
 }
 

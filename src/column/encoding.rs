@@ -1,10 +1,5 @@
 //! The map between keys and dense unsigned codes.
 
-/// Bits needed to write `value`.
-pub(crate) fn bits_for(value: u64) -> u32 {
-    u64::BITS - value.leading_zeros()
-}
-
 /// A word with its lowest `bits` bits set.
 pub(crate) fn low_bits(bits: u32) -> u64 {
     u64::MAX.unbounded_shr(u64::BITS - bits)
@@ -41,7 +36,7 @@ impl Encoding {
     }
 
     pub fn width(&self) -> u32 {
-        bits_for(self.max_code)
+        self.max_code.bit_width()
     }
 
     pub fn key(&self, code: u64) -> i128 {

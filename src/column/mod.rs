@@ -18,7 +18,7 @@ mod transpose;
 use std::sync::LazyLock;
 
 pub(crate) use codec::{Codec, Layout, array_from_keys, codes_of, float_from_key, float_key, scalar_key};
-pub(crate) use encoding::{Encoding, Recoding, bits_for, low_bits};
+pub(crate) use encoding::{Encoding, Recoding, low_bits};
 pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};
 pub(crate) use segment::{CodedColumn, Column, Lot, SEGMENT_ROWS, Segment};
 pub(crate) use storage::Storage;

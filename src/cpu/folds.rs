@@ -57,7 +57,7 @@ impl<'a> FewGroups<'a> {
         scratch: &mut Vec<u32>,
     ) {
         let carries = if let Fold::Max(_) = fold { 0 } else { words.len().next_power_of_two().ilog2() };
-        let bits = u64::BITS - words.iter().fold(0, |all, word| all | word).leading_zeros() + carries;
+        let bits = words.iter().fold(0u64, |all, word| all | word).bit_width() + carries;
         let is_narrow = bits <= 32 && !matches!(fold, Fold::FloatSum(_));
         let narrow = if is_narrow { narrowed(words, scratch) } else { &[] };
         for (group, total) in (0..64u32).zip(totals.iter_mut().step_by(stride)) {

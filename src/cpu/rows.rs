@@ -167,7 +167,7 @@ impl Rows {
             }
             let mut rest = std::mem::take(word);
             while kept != 0 {
-                *word |= rest & rest.wrapping_neg() & (kept & 1).wrapping_neg();
+                *word |= rest.isolate_lowest_one() & (kept & 1).wrapping_neg();
                 (rest, kept) = (rest & (rest - 1), kept >> 1);
             }
         }

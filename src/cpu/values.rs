@@ -73,7 +73,7 @@ fn keep_flagged<S: Simd>(
                 next += 1;
             });
         } else {
-            for (word, flags) in bytemuck::cast_mut::<_, [u64; 8]>(line).iter_mut().zip(flags.chunks_exact(64)) {
+            for (word, flags) in bytemuck::cast_mut::<_, [u64; 8]>(line).iter_mut().zip(flags.as_chunks::<64>().0) {
                 *word &= u8x64::from_slice(simd, flags).simd_eq(1).to_bitmask();
             }
         }

@@ -47,7 +47,7 @@ impl Ledger {
 
 fn charge(account: &AtomicU64, bytes: u64, limit: u64) -> bool {
     account
-        .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |used| Some(used + bytes).filter(|&used| used <= limit))
+        .try_update(Ordering::Relaxed, Ordering::Relaxed, |used| Some(used + bytes).filter(|&used| used <= limit))
         .is_ok()
 }
 

@@ -75,8 +75,8 @@ impl Outcome {
     /// How many rows each of a span's tiles reported. Empty where the launch listed nothing.
     pub fn reported_rows(&self, span: usize) -> impl Iterator<Item = usize> {
         let SpanOutcome { first_tile, rows, .. } = &self.legend.spans[span];
-        let entries = self.directory.get(HEADER_WORDS + 2 * first_tile..).unwrap_or_default();
-        entries.chunks_exact(2).take(rows.len().div_ceil(self.legend.tile_rows)).map(|entry| entry[1] as usize)
+        let (entries, _) = self.directory.get(HEADER_WORDS + 2 * first_tile..).unwrap_or_default().as_chunks::<2>();
+        entries.iter().take(rows.len().div_ceil(self.legend.tile_rows)).map(|entry| entry[1] as usize)
     }
 
     pub fn tile(&self, span: usize, tile: usize) -> Tile {

@@ -101,13 +101,13 @@ impl BwdAggregateExec {
 
     /// The rows to aggregate. For extremes, thresholds leave only candidates.
     async fn selection(&self) -> Result<Selection> {
-        let Filter { execution, selection, .. } = &*self.filter;
+        let Filter { execution, predicate, selection, .. } = &*self.filter;
         if self.dynamic.are_in_use() {
             return Ok(self.filter.narrowed(self.dynamic.predicate()));
         }
         let mut candidates = Vec::new();
         for &order in self.extremes.iter().flatten() {
-            let threshold = execution.threshold(selection, order, 1).await?;
+            let threshold = execution.threshold(predicate, selection, order, 1).await?;
             candidates.push(threshold.map_or(Predicate::TRUE, |threshold| threshold.reached()));
         }
         Ok(if candidates.is_empty() { selection.clone() } else { self.filter.narrowed(Predicate::any(candidates)) })

@@ -25,7 +25,7 @@ impl BwdTable {
 
     /// By path.
     pub(crate) fn loaded_files(&self) -> Arc<Vec<ObjectMeta>> {
-        self.0.files.as_ref().map(|files| Arc::clone(&files.loaded.lock())).unwrap_or_default()
+        self.0.files.as_ref().map_or_default(|files| Arc::clone(&files.loaded.lock()))
     }
 }
 

@@ -72,21 +72,24 @@ impl BwdTopKExec {
 
     async fn find_candidates(&self) -> Result<Vec<Candidates>> {
         let execution = &self.filter.execution;
-        let (mut found, mut tied, mut selection) = (Vec::new(), Predicate::TRUE, self.filter.selection.clone());
+        let select = |predicate: &Predicate| Selection::new(&execution.snapshot, predicate);
+        // The matching rows that tie with each threshold so far.
+        let (mut tied, mut selection) = (self.filter.predicate.clone(), self.filter.selection.clone());
+        let mut found = Vec::new();
         for &order in &self.orders {
             execution.table.note_use(order.column, Use::Filtered);
-            let threshold = match execution.threshold(&selection, order, self.k).await? {
+            let threshold = match execution.threshold(&tied, &selection, order, self.k).await? {
                 Some(threshold) if threshold.crowded => threshold,
                 threshold => {
-                    let reached = threshold.map(|threshold| self.filter.narrowed(tied.and(threshold.reached())));
+                    let reached = threshold.map(|threshold| select(&tied.and(threshold.reached())));
                     found.push((reached.unwrap_or(selection), None));
                     return Ok(found);
                 }
             };
             // The many rows level with the threshold are thinned out by the next key.
-            found.push((self.filter.narrowed(tied.clone().and(threshold.beyond)), None));
+            found.push((select(&tied.clone().and(threshold.beyond)), None));
             tied = tied.and(threshold.level);
-            selection = self.filter.narrowed(tied.clone());
+            selection = select(&tied);
         }
         found.push((selection, self.all_keys.then_some(self.k)));
         Ok(found)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::CodeRange;
-use crate::column::{bits_for, low_bits};
+use crate::column::low_bits;
 
 /// A sketch replaces the leading bits only where it leaves this many times fewer rows undecided.
 const SKETCH_GAIN: f64 = 4.0;
@@ -71,7 +71,7 @@ impl Approximation {
             edges.extend((run.len() > 1 && run[0] < low_bits(width)).then(|| run[0] + 1));
         }
         edges.dedup();
-        Self { bits: bits_for(edges.len() as u64 - 1), width, sketch: Some(edges.into()) }
+        Self { bits: (edges.len() - 1).bit_width(), width, sketch: Some(edges.into()) }
     }
 
     pub fn is_whole(&self) -> bool {
@@ -113,7 +113,7 @@ impl Approximation {
         let (first, last) = (self.bucket(range.first), self.bucket(range.last));
         let resume = |bound: u64, bucket: u64, side: usize| {
             let codes = self.codes(bucket);
-            (codes[side] != bound).then(|| self.width - bits_for(codes[0] ^ codes[1]))
+            (codes[side] != bound).then(|| self.width - (codes[0] ^ codes[1]).bit_width())
         };
         Relaxed {
             buckets: CodeRange {

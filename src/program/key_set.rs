@@ -5,7 +5,7 @@ use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 use rayon::prelude::*;
 
-use crate::column::{SIMD, bits_for};
+use crate::column::SIMD;
 
 /// A bitmap's bucket has 128 ranks, in four words.
 pub(super) const BUCKET_SHIFT: u32 = 7;
@@ -78,7 +78,7 @@ impl KeySet {
     pub(super) fn of_sorted(keys: Vec<u64>, max: u64) -> Self {
         let (first, last) = (keys.first().copied().unwrap_or(0), keys.last().copied().unwrap_or(0));
         // Most buckets are then empty, which rules a rank out without a search.
-        let shift = bits_for(last - first).saturating_sub(bits_for(keys.len() as u64) + 2);
+        let shift = (last - first).bit_width().saturating_sub(keys.len().bit_width() + 2);
         let mut starts = vec![0; ((last >> shift) - (first >> shift)) as usize + 2];
         keys.iter().for_each(|key| starts[((key >> shift) - (first >> shift)) as usize + 1] += 1);
         (1..starts.len()).for_each(|bucket| starts[bucket] += starts[bucket - 1]);

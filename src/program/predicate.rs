@@ -95,6 +95,15 @@ impl Predicate {
         Self::any([self, other])
     }
 
+    /// A set that has this column's rank in every row that passes.
+    pub fn required_set(&self, wanted: usize) -> Option<&RankSet> {
+        match self {
+            Self::Member { column, set } if *column == wanted => Some(set),
+            Self::All(parts) => parts.iter().find_map(|part| part.required_set(wanted)),
+            _ => None,
+        }
+    }
+
     pub fn nesting(&self) -> usize {
         match self {
             Self::Member { .. } | Self::Keys { .. } | Self::Compare(_) => 0,
@@ -113,10 +122,7 @@ impl Predicate {
     /// A guess at the share of rows that pass, as if ranks were uniform and columns independent.
     pub fn selectivity(&self) -> f64 {
         match self {
-            Self::Member { set, .. } => {
-                set.ranges().iter().map(|[first, last]| (last - first) as f64 + 1.0).sum::<f64>()
-                    / (set.max as f64 + 1.0)
-            }
+            Self::Member { set, .. } => set.share,
             Self::Keys { set, .. } => set.count() as f64 / (set.max as f64 + 1.0),
             Self::Compare(comparison) => {
                 if comparison.equality {
@@ -141,11 +147,7 @@ impl Predicate {
 }
 
 fn intersection(mut sets: Vec<Arc<RankSet>>) -> Arc<RankSet> {
-    if sets.len() == 1 {
-        return sets.remove(0);
-    }
-    let gaps = sets.iter().flat_map(|set| set.gaps()).collect();
-    Arc::new(RankSet::new(gaps, sets[0].max, sets.iter().any(|set| !set.has_null)).complement())
+    if sets.len() == 1 { sets.remove(0) } else { Arc::new(RankSet::intersection(&sets)) }
 }
 
 impl Not for Predicate {

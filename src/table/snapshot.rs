@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::{Result, internal_err};
+use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryPool, MemoryReservation};
 use parking_lot::RwLock;
@@ -184,12 +184,14 @@ impl Snapshot {
         self.columns[column].domain.unwrap_or(Encoding::constant(0))
     }
 
+    /// The codec of a decomposed column. With [`Self::domain`], its codes are ranks.
+    pub fn codec(&self, column: usize) -> Result<&Codec> {
+        self.format.codecs[column].as_ref().ok_or_else(|| internal_datafusion_err!("column {column} is not decomposed"))
+    }
+
     /// The values that these ranks of a decomposed column stand for; `None` gives NULL.
     pub fn values(&self, column: usize, ranks: &[Option<u64>]) -> Result<ArrayRef> {
-        let Some(codec) = &self.format.codecs[column] else {
-            return internal_err!("column {column} is not decomposed");
-        };
-        Ok(codec.values(&self.domain(column), ranks)?)
+        Ok(self.codec(column)?.values(&self.domain(column), ranks)?)
     }
 
     /// The rows whose rank in `column` lies in one of these closed ranges or, if `null`, is NULL.

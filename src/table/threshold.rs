@@ -5,19 +5,20 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::compute::{SortOptions, sort_to_indices};
 use datafusion::common::Result;
 
 use super::{Execution, Selection, Snapshot, Task};
 use crate::column::Layout;
 use crate::cpu::{self, Mask, Order};
-use crate::program::{Aggregation, Nulls, Predicate};
+use crate::program::{Aggregation, Nulls, Predicate, RankSet};
 
 /// About this many candidates cost less to sort than a better threshold costs to find.
 const CANDIDATES: usize = 1 << 12;
 const MIN_SAMPLE_ROWS: usize = 1 << 20;
 /// What finding the best rows costs, in rows that are only scanned. Ties make it read every plane.
 const NARROWING_WEIGHT: usize = 4;
+/// At most this many strings are counted one by one, in a cheap pass each, before all are counted at once.
+const MAX_PROBES: usize = 8;
 
 /// A value in a sort order.
 pub(crate) struct Threshold {
@@ -58,21 +59,41 @@ fn having(snapshot: &Snapshot, column: usize, ranks: &[Option<u64>]) -> Predicat
     snapshot.member(column, ranks.iter().flatten().map(|&rank| [rank; 2]).collect(), ranks.contains(&None))
 }
 
+/// The ranks of a string column that `predicate` does not plainly rule out, in this order.
+fn possible_strings(snapshot: &Snapshot, predicate: &Predicate, order: Order) -> Result<Vec<Option<u64>>> {
+    let (domain, set) = (snapshot.domain(order.column), predicate.required_set(order.column));
+    let mut possible = vec![set.is_none(); domain.max_code as usize + 1];
+    for &[first, last] in set.map_or_default(RankSet::ranges) {
+        possible[first as usize..=last as usize].fill(true);
+    }
+    let ascending = snapshot.codec(order.column)?.ascending_codes(&domain);
+    let mut ranks: Vec<_> =
+        ascending.into_iter().filter(|&rank| possible[usize::from(rank)]).map(|rank| Some(rank.into())).collect();
+    if order.descending {
+        ranks.reverse();
+    }
+    if snapshot.columns[order.column].null_count > 0 && set.is_none_or(|set| set.has_null) {
+        ranks.insert(if order.nulls_first { 0 } else { ranks.len() }, None);
+    }
+    Ok(ranks)
+}
+
 impl Execution {
-    /// `None` where so few rows match that they can all be candidates.
+    /// `selection` is that of `predicate`. `None` where so few rows match that they can all be candidates.
     pub async fn threshold(
         self: &Arc<Self>,
+        predicate: &Predicate,
         selection: &Selection,
         order: Order,
         k: usize,
     ) -> Result<Option<Threshold>> {
         if Layout::of(self.snapshot.format.schema.field(order.column).data_type()) == Some(Layout::Text) {
-            return self.string_threshold(selection, order, k).await;
+            return self.string_threshold(predicate, selection, order, k).await;
         }
         let best = |segment: usize| {
             let facts = self.snapshot.facts(segment)[order.column];
             let rank = if order.descending { facts.ranks.max_key() } else { facts.ranks.base } as u64;
-            Some(rank).filter(|_| facts.nulls == Nulls::None || facts.nulls == Nulls::Some && !order.nulls_first)
+            (facts.nulls == Nulls::None || facts.nulls == Nulls::Some && !order.nulls_first).then_some(rank)
         };
         let mut parts = selection.0.clone();
         parts.sort_by_key(|part| sort_key(order, best(part.segment)));
@@ -113,28 +134,40 @@ impl Execution {
     /// As [`Self::threshold`] for strings, whose ranks are in no order, so that each one's rows are counted.
     async fn string_threshold(
         self: &Arc<Self>,
+        predicate: &Predicate,
         selection: &Selection,
         order: Order,
         k: usize,
     ) -> Result<Option<Threshold>> {
-        let (snapshot, Order { column, descending, nulls_first }) = (&self.snapshot, order);
-        let null = snapshot.domain(column).max_code + 1;
-        let program = Aggregation::histogram(column, null, !having(snapshot, column, &[None]));
-        let counts = self.aggregate(selection, selection.rows(), &Arc::new(program), Arc::default()).await?;
-        let rows = |rank: &Option<u64>| counts.get(rank.unwrap_or(null) as usize, 0) as usize;
-        let found: Vec<_> = (0..null).map(Some).chain([None]).filter(|rank| rows(rank) > 0).collect();
-        let options = SortOptions { descending, nulls_first };
-        let sorted = sort_to_indices(&snapshot.values(column, &found)?, Some(options), Some(k))?;
-        let (sorted, mut seen): (Vec<_>, _) = (sorted.values().iter().map(|&index| found[index as usize]).collect(), 0);
-        let last = sorted.iter().position(|rank| {
-            seen += rows(rank);
-            seen >= k
-        });
-        Ok(last.map(|last| Threshold {
-            beyond: having(snapshot, column, &sorted[..last]),
-            level: having(snapshot, column, &sorted[last..=last]),
-            crowded: rows(&sorted[last]) > 16 * CANDIDATES,
-        }))
+        let (snapshot, column, whole) = (&self.snapshot, order.column, selection.rows());
+        let ranks = possible_strings(snapshot, predicate, order)?;
+        // The rows of each of the first ranks.
+        let mut rows = Vec::new();
+        let is_known = |rows: &[usize]| rows.iter().sum::<usize>() >= k || rows.len() == ranks.len();
+
+        let expected = snapshot.rows as f64 * predicate.selectivity() / ranks.len() as f64;
+        let probes = if expected * MAX_PROBES as f64 >= k as f64 { MAX_PROBES } else { 0 };
+        while !is_known(&rows) && rows.len() < probes && !rows.ends_with(&[0, 0]) {
+            let probe = predicate.clone().and(having(snapshot, column, &ranks[rows.len()..=rows.len()]));
+            rows.push(self.count(&selection.rebound(snapshot, &probe), whole).await?);
+        }
+        if !is_known(&rows) {
+            let null = snapshot.domain(column).max_code + 1;
+            let program = Aggregation::histogram(column, null, !having(snapshot, column, &[None]));
+            let counts = self.aggregate(selection, whole, &Arc::new(program), Arc::default()).await?;
+            rows = ranks.iter().map(|rank| counts.get(rank.unwrap_or(null) as usize, 0) as usize).collect();
+        }
+
+        let (mut before, mut seen) = (Vec::new(), 0);
+        for (rank, rows) in ranks.into_iter().zip(rows).filter(|&(_, rows)| rows > 0) {
+            seen += rows;
+            if seen >= k {
+                let (beyond, level) = (having(snapshot, column, &before), having(snapshot, column, &[rank]));
+                return Ok(Some(Threshold { beyond, level, crowded: rows > 16 * CANDIDATES }));
+            }
+            before.push(rank);
+        }
+        Ok(None)
     }
 
     /// The ranks of each task's best rows, each with the number of rows that it stands for.

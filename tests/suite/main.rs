@@ -12,4 +12,5 @@ mod library;
 mod limits;
 mod service;
 mod sql_files;
+mod strings;
 mod support;

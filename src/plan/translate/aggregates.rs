@@ -143,7 +143,7 @@ impl Numbers<'_> {
             _ => self
                 .value(expr)
                 .map(|value| value.valid)
-                .or_else(|refusal| self.ordered_key(expr).map(|key| key.valid).map_err(|_| refusal)),
+                .or_else(|refusal| self.tabulated_validity(expr).map_err(|_| refusal)),
         }
     }
 
@@ -169,7 +169,7 @@ impl Numbers<'_> {
     ) -> Translated<Measure> {
         let mut data_type = self.scope.data_type(expr)?;
         let (key, descending) = if Layout::of(&data_type) == Some(Layout::Text) {
-            (self.ordered_key(expr)?, false)
+            (self.string_key(expr)?, false)
         } else {
             let Value { number, valid } = self.value(expr)?;
             let int = match number {
@@ -261,7 +261,7 @@ impl Grouped {
     /// `rows` is about how many rows the scan yields.
     pub fn new(scope: Scope, keys: &[Expression], calls: &[AggregateCall], rows: usize) -> Translated<Self> {
         let mut numbers = Numbers::new(scope);
-        numbers.builder.program.groups = 1;
+        (numbers.builder.program.groups, numbers.rows) = (1, Some(rows));
         let keys = keys
             .iter()
             .map(|expr| numbers.key(expr).and_then(|key| Ok((key.clone(), numbers.builder.group_by(&key)?))));

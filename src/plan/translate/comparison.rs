@@ -9,7 +9,7 @@ use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr};
 
 use super::casts::Monotone;
-use super::keys::ordinals;
+use super::keys::{Numbering, ordinals};
 use super::{Expression, Scope, Translated, literal, refuse};
 use crate::column::{Layout, scalar_key};
 use crate::program::{Comparison, Operand, Predicate};
@@ -105,15 +105,16 @@ impl Scope<'_> {
         if data_type != self.data_type(sides[1])? {
             return refuse("its sides have different types");
         }
+        let equality = matches!(operator, Operator::Eq | Operator::NotEq);
+        let numbering = if equality { Numbering::Any } else { Numbering::Ascending };
         let (mut operands, negative_zero) = match Layout::of(&data_type) {
-            Some(Layout::Text) => (self.string_operands(sides)?, None),
+            Some(Layout::Text) => (self.string_operands(sides, numbering)?, None),
             _ => self.scaled_operands(sides)?,
         };
         let valid = operands.each_ref().map(|operand| self.not_null(operand.column));
         if matches!(operator, Operator::Gt | Operator::LtEq) {
             operands.reverse();
         }
-        let equality = matches!(operator, Operator::Eq | Operator::NotEq);
         let test = Predicate::Compare(Arc::new(Comparison { operands, equality, negative_zero }));
         Ok((if matches!(operator, Operator::Eq | Operator::Lt | Operator::Gt) { test } else { !test }, valid))
     }
@@ -139,8 +140,8 @@ impl Scope<'_> {
         Ok(([operand(&sides[0], left), operand(&sides[1], right)], has_zeros.then(|| (ZEROS[0] - least) as u64)))
     }
 
-    /// Numbers the strings of both sides in one order.
-    fn string_operands(&self, sides: [&Expression; 2]) -> Translated<[Operand; 2]> {
+    /// Numbers the strings of both sides together.
+    fn string_operands(&self, sides: [&Expression; 2], numbering: Numbering) -> Translated<[Operand; 2]> {
         let strings = |side: &Expression| {
             let Some(column) = self.only_column(side).filter(|&column| self.layout(column) == Some(Layout::Text))
             else {
@@ -156,7 +157,7 @@ impl Scope<'_> {
             Ok((column, cast(&values.slice(0, ranks), &DataType::Utf8View)?))
         };
         let (left, right) = (strings(sides[0])?, strings(sides[1])?);
-        let (numbers, _) = ordinals(&concat(&[&left.1, &right.1])?)?;
+        let (numbers, _) = ordinals(&concat(&[&left.1, &right.1])?, numbering)?;
         let tables = numbers.split_at(left.1.len());
         Ok([(left.0, tables.0), (right.0, tables.1)].map(|(column, table)| Operand {
             column,

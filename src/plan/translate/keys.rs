@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, UInt32Array};
+use datafusion::arrow::array::{Array, ArrayRef, UInt16Array, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::row::{RowConverter, SortField};
-use datafusion::common::{Result, ScalarValue};
+use datafusion::common::{HashMap, Result, ScalarValue};
 use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::Column;
 
@@ -21,21 +21,51 @@ use crate::table::Snapshot;
 /// Evaluating a function on this many values is always cheap, and on more only beside a large table.
 const SMALL_TABLE: u64 = 1 << 16;
 const LARGE_TABLE: u64 = 1 << 22;
+/// Numbering this many strings is always cheap.
+const FEW_STRINGS: usize = 1 << 11;
 /// A day, an hour and a quarter of one, in nanoseconds. Days begin on one of these in every zone in use.
 const BUCKETS: [i128; 3] = [86_400_000_000_000, 3_600_000_000_000, 900_000_000_000];
 
-/// Numbers the distinct values in ascending order, NULL first. Returns each row's number and the values.
-pub(super) fn ordinals(values: &ArrayRef) -> Translated<(Vec<u32>, ArrayRef)> {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Numbering {
+    /// NULL comes first.
+    Ascending,
+    Any,
+}
+
+impl Numbering {
+    /// What one thread spends on a value, in rows that stock aggregates meanwhile.
+    fn cost(self) -> usize {
+        if self == Self::Ascending { 64 } else { 8 }
+    }
+}
+
+/// Numbers the distinct values. Returns each row's number and the values.
+pub(super) fn ordinals(values: &ArrayRef, numbering: Numbering) -> Translated<(Vec<u32>, ArrayRef)> {
     let rows = RowConverter::new(vec![SortField::new(values.data_type().clone())])?
         .convert_columns(std::slice::from_ref(values))?;
-    let mut order: Vec<u32> = (0..values.len() as u32).collect();
-    order.sort_by_key(|&index| rows.row(index as usize));
-    let (mut numbers, mut firsts) = (vec![0; values.len()], Vec::new());
-    for equals in order.chunk_by(|&a, &b| rows.row(a as usize) == rows.row(b as usize)) {
-        equals.iter().for_each(|&index| numbers[index as usize] = firsts.len() as u32);
-        firsts.push(equals[0]);
+    let (mut known, mut distinct) = (HashMap::with_capacity(values.len()), Vec::new());
+    let numbers = rows.iter().zip(0..).map(|(row, index)| {
+        *known.entry(row.data()).or_insert_with(|| {
+            distinct.push((row.data(), index));
+            distinct.len() as u32 - 1
+        })
+    });
+    let mut numbers: Vec<u32> = numbers.collect();
+    if numbering == Numbering::Ascending {
+        distinct.sort_unstable();
+        let places = places(distinct.iter().map(|&(_, index)| numbers[index as usize]));
+        numbers.iter_mut().for_each(|number| *number = places[*number as usize]);
     }
-    Ok((numbers, take(values, &UInt32Array::from(firsts), None)?))
+    let firsts = UInt32Array::from_iter_values(distinct.into_iter().map(|(_, index)| index));
+    Ok((numbers, take(values, &firsts, None)?))
+}
+
+/// Where each number stands in this permutation.
+fn places(permutation: impl ExactSizeIterator<Item = u32>) -> Vec<u32> {
+    let mut places = vec![0; permutation.len()];
+    permutation.zip(0..).for_each(|(number, place)| places[number as usize] = place);
+    places
 }
 
 /// What the digits of a [`Key`] stand for.
@@ -44,6 +74,7 @@ pub(super) enum Digits {
     Ranks { column: usize },
     Integers { data_type: DataType, int: Int },
     Listed(ArrayRef),
+    Strings { by_rank: ArrayRef, ranks: Arc<[u16]> },
 }
 
 impl Digits {
@@ -68,6 +99,10 @@ impl Digits {
                 &digits.iter().map(|digit| digit.map(|digit| digit as u32)).collect::<UInt32Array>(),
                 None,
             )?),
+            Self::Strings { by_rank, ranks } => {
+                let ranks: UInt16Array = digits.iter().map(|digit| digit.map(|digit| ranks[digit as usize])).collect();
+                Ok(take(by_rank, &ranks, None)?)
+            }
             Self::Integers { data_type, int } => {
                 let keys = digits.iter().map(|digit| int.offset + int.scale * i128::from(digit.unwrap_or(0)));
                 Ok(array_from_keys(
@@ -134,7 +169,7 @@ impl Numbers<'_> {
             };
         }
         // A table comes first, since it numbers only the values that occur.
-        self.ordered_key(expr).or_else(|refusal| match self.value(expr) {
+        self.tabulated_key(expr, Numbering::Any).or_else(|refusal| match self.value(expr) {
             Ok(Value { number: Number::Int(int), valid }) if int.scale != 0 || int.max == 0 => Ok(Key {
                 node: self.builder.raw(int),
                 max: int.max,
@@ -158,16 +193,48 @@ impl Numbers<'_> {
         Ok(Key { node: self.builder.lookup(key.node, numbers), max: ranks.len() as u64 - 1, digits, ..key })
     }
 
-    /// Numbers the values of a function of one column in ascending order.
-    pub fn ordered_key(&mut self, expr: &Expression) -> Translated<Key> {
+    /// Numbers the values of an expression of a string type in ascending order.
+    pub fn string_key(&mut self, expr: &Expression) -> Translated<Key> {
+        // A cast from one string type to another keeps the order, and cannot fail.
+        let plain = cast_input(expr).filter(|_| self.scope.data_type(expr).is_ok_and(|to| to.is_string()));
+        if let Some(column) = column_of(plain.unwrap_or(expr)) {
+            let (domain, codec) = (self.scope.domain(column)?, self.scope.codec(column)?);
+            if let Some(by_rank) = codec.strings(&domain)? {
+                self.require_whole(column)?;
+                let (rank, ranks) = (self.rank(column)?, codec.ascending_codes(&domain));
+                let input = self.builder.raw(rank);
+                return Ok(Key {
+                    node: self.builder.lookup(input, places(ranks.iter().map(|&rank| rank.into()))),
+                    max: rank.max,
+                    valid: self.scope.not_null(column),
+                    digits: Digits::Strings { by_rank, ranks: ranks.into() },
+                });
+            }
+        }
+        self.tabulated_key(expr, Numbering::Ascending)
+    }
+
+    /// Numbers the values of a function of one column.
+    fn tabulated_key(&mut self, expr: &Expression, numbering: Numbering) -> Translated<Key> {
+        let text = self.scope.only_column(expr).filter(|&column| self.scope.layout(column) == Some(Layout::Text));
+        if let Some((column, rows)) = text.zip(self.rows)
+            && self.scope.domain(column)?.max_code >= FEW_STRINGS.max(rows / numbering.cost()) as u64
+        {
+            return refuse("its column has too many strings for so few rows");
+        }
         let Table { index, results, valid } = self.table(expr)?;
-        let (numbers, values) = ordinals(&results)?;
+        let (numbers, values) = ordinals(&results, numbering)?;
         Ok(Key {
             node: self.builder.lookup(index, numbers),
             max: values.len() as u64 - 1,
             valid,
             digits: Digits::Listed(values),
         })
+    }
+
+    /// The rows where a function of one column is not NULL.
+    pub fn tabulated_validity(&mut self, expr: &Expression) -> Translated<Predicate> {
+        self.table(expr).map(|table| table.valid)
     }
 
     /// An integer function of one column.

@@ -89,12 +89,14 @@ pub(super) struct Numbers<'a> {
     pub scope: Scope<'a>,
     pub builder: Builder,
     pub side: Option<Side<'a>>,
+    /// About how many rows are aggregated, where stock could do that instead.
+    pub rows: Option<usize>,
     depth: usize,
 }
 
 impl<'a> Numbers<'a> {
     pub fn new(scope: Scope<'a>) -> Self {
-        Self { scope, builder: Builder::default(), side: None, depth: 0 }
+        Self { scope, builder: Builder::default(), side: None, rows: None, depth: 0 }
     }
 
     pub fn value(&mut self, expr: &Expression) -> Translated<Value> {

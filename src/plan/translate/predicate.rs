@@ -8,8 +8,10 @@ use std::cell::Cell;
 use datafusion::arrow::array::{Array, AsArray};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr, IsNotNullExpr, IsNullExpr, NotExpr};
+use rayon::prelude::*;
 
 use super::casts::Monotone;
 use super::{Expression, Scope, Translated, literal, refuse};
@@ -23,6 +25,7 @@ const MAX_VISITS: usize = 1 << 20;
 /// Any function of one column is tried on each possible value, if those are this few beside the rows.
 const ROWS_PER_VALUE: usize = 256;
 const MAX_VALUES: usize = 1 << 20;
+const VALUES_PER_THREAD: usize = 1 << 13;
 
 /// The rows that make `expr` true.
 pub(in crate::plan) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Predicate> {
@@ -146,14 +149,25 @@ impl Logic<'_> {
 
     /// Evaluates `expr` once for each distinct value of its column.
     fn by_dictionary(&self, expr: &Expression, column: usize, truth: bool) -> Translated<Predicate> {
-        let results = self.scope.tabulate(expr, column)?;
-        let Some(results) = results.as_boolean_opt() else { return refuse("it is not boolean") };
-        let ranks = self.scope.domain(column)?.max_code as usize + 1;
-        let holds = |index: usize| index < results.len() && results.is_valid(index) && results.value(index) == truth;
-        Ok(self.scope.member(
-            column,
-            (0..ranks).filter(|&rank| holds(rank)).map(|rank| [rank as u64; 2]).collect(),
-            holds(ranks),
-        ))
+        let (scope, values) = (self.scope, self.scope.all_values(column)?);
+        let share = if fits_any_stack(expr) { VALUES_PER_THREAD } else { values.len() };
+        let holding = |first: usize| {
+            let results = scope.evaluate(expr, column, values.slice(first, share.min(values.len() - first)))?;
+            let Some(results) = results.as_boolean_opt() else { return refuse("it is not boolean") };
+            let holds = if truth { results.values().clone() } else { !results.values() };
+            let holds = results.nulls().map_or_else(|| holds.clone(), |nulls| &holds & nulls.inner());
+            Ok(holds.set_slices().map(|(start, end)| [(first + start) as u64, (first + end - 1) as u64]).collect())
+        };
+        let shares = (0..values.len()).into_par_iter().step_by(share).map(holding);
+        let (mut ranges, max) = (shares.collect::<Translated<Vec<Vec<_>>>>()?.concat(), scope.domain(column)?.max_code);
+        let null = ranges.pop_if(|[_, last]| *last > max);
+        ranges.extend(null.filter(|[first, _]| *first <= max).map(|[first, _]| [first, max]));
+        Ok(scope.member(column, ranges, null.is_some()))
     }
+}
+
+/// Evaluation recurses, and the pool's threads may have less stack than the caller.
+fn fits_any_stack(expr: &Expression) -> bool {
+    let mut nodes = 0..MAX_DEPTH;
+    expr.exists(|_| Ok(nodes.next().is_none())).is_ok_and(|has_more| !has_more)
 }

@@ -9,7 +9,7 @@ use datafusion::physical_expr::expressions::Column;
 
 use super::casts::Monotone;
 use super::{Expression, JoinedColumn, JoinedColumns, Translated, column_of, literal, refuse, substitute};
-use crate::column::{Encoding, Layout};
+use crate::column::{Codec, Encoding, Layout};
 use crate::program::{Predicate, RankSet};
 use crate::table::Snapshot;
 
@@ -75,6 +75,11 @@ impl<'a> Scope<'a> {
         if self.has_nulls(column) { !self.member(column, Vec::new(), true) } else { Predicate::TRUE }
     }
 
+    pub(super) fn codec(&self, column: usize) -> Translated<&'a Codec> {
+        let (snapshot, column) = self.home(column);
+        Ok(snapshot.codec(column)?)
+    }
+
     /// The values that these ranks of a decomposed column stand for; `None` gives NULL.
     pub(super) fn values(&self, column: usize, ranks: &[Option<u64>]) -> Translated<ArrayRef> {
         let (snapshot, column) = self.home(column);
@@ -124,10 +129,14 @@ impl<'a> Scope<'a> {
         Ok(substitute(expr, |_| Arc::clone(&input))?.evaluate(&batch)?.into_array(batch.num_rows())?)
     }
 
-    /// The value of `expr` at each rank of its only column and then, if the column has NULLs, at NULL.
+    /// The value of each rank of a column and then, if it has NULLs, NULL.
+    pub(super) fn all_values(&self, column: usize) -> Translated<ArrayRef> {
+        let domain = self.domain(column)?;
+        Ok(self.codec(column)?.all_values(&domain, self.has_nulls(column))?)
+    }
+
+    /// The value of `expr` at each of [`Self::all_values`] of its only column.
     pub(super) fn tabulate(&self, expr: &Expression, column: usize) -> Translated<ArrayRef> {
-        let null = self.has_nulls(column).then_some(None);
-        let ranks: Vec<_> = (0..=self.domain(column)?.max_code).map(Some).chain(null).collect();
-        self.evaluate(expr, column, self.values(column, &ranks)?)
+        self.evaluate(expr, column, self.all_values(column)?)
     }
 }
