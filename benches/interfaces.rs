@@ -1,5 +1,5 @@
 //! The same selections through SQL, the DataFrame API and the bulk API, beside stock DataFusion,
-//! and how soon a dropped query stops.
+//! and how soon a dropped query on the last table of `int` stops.
 //!
 //! `BWD_BENCH_ROWS` lists the tables' sizes (default `1000,1000000`), `BWD_BENCH_TYPES` the filtered column's types
 //! (default all), and `BWD_BENCH_DEVICES` names the devices (default `auto`).
@@ -17,20 +17,20 @@ use datafusion_bwd::{BwdTable, Settings, Split};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Each maps a number below [`KEYS`] to a value, in order.
+/// Each maps the numbers below [`KEYS`] to values, in order.
 const TYPES: [(&str, &str); 8] = [
     ("int", "CAST({} AS INT)"),
     ("bigint", "{} * 46116860184273 + {} % 7"),
     ("double", "sqrt({})"),
     ("decimal", "CAST({} / 100.0 AS DECIMAL(15, 2))"),
-    ("date", "DATE '1970-01-01' + CAST({} / 20 AS INT)"),
+    ("date", "DATE '1970-01-01' + CAST({} AS INT)"),
     ("timestamp", "CAST(DATE '1970-01-01' + CAST({} AS INT) AS TIMESTAMP)"),
-    ("string", "concat('name ', 1000 + {} / 20)"),
-    ("boolean", "({} >= 5000)"),
+    ("string", "concat('name ', 100000 + {} / 2)"),
+    ("boolean", "({} >= 10000)"),
 ];
 /// The numbers of the values of `k` lie evenly below this prime.
 const KEYS: i32 = 100_003;
-const REPEATS: i32 = 5;
+const REPEATS: usize = 5;
 
 /// A value of `k`.
 struct Bound {
@@ -41,7 +41,8 @@ struct Bound {
 /// One for each run, from the value with this number on.
 async fn bounds(stock: &SessionContext, value: &str, number: i32) -> Result<Vec<Bound>> {
     let mut bounds = Vec::new();
-    for number in number..number + REPEATS {
+    // Two numbers share a string, as a dictionary holds fewer than `KEYS`.
+    for number in (number..).step_by(2).take(REPEATS) {
         let sql = value.replace("{}", &number.to_string());
         let batches = stock.sql(&format!("SELECT {sql}")).await?.collect().await?;
         bounds.push(Bound { sql, value: ScalarValue::try_from_array(batches[0].column(0), 0)? });
@@ -122,13 +123,10 @@ async fn tables(rows: usize, value: &str, settings: &Settings) -> Result<(Sessio
     Ok((stock, table, ours))
 }
 
-async fn measure(rows: usize, (data_type, value): (&str, &str), settings: &Settings) -> Result<()> {
+/// Returns our session.
+async fn measure(rows: usize, (data_type, value): (&str, &str), settings: &Settings) -> Result<SessionContext> {
     let (stock, table, ours) = tables(rows, value, settings).await?;
-    for (name, number, counts) in [
-        ("Count of half", KEYS / 2, true),
-        ("0.1% of the rows", KEYS / 1000, false),
-        ("10% of the rows", KEYS / 10, false),
-    ] {
+    for (number, counts) in [(KEYS / 2, true), (KEYS / 1000, false), (KEYS / 10, false)] {
         let bounds = bounds(&stock, value, number).await?;
         let runs = [
             time(&bounds, async |bound| by_sql(&ours, bound, counts).await).await?,
@@ -137,9 +135,27 @@ async fn measure(rows: usize, (data_type, value): (&str, &str), settings: &Setti
             time(&bounds, async |bound| by_frame(&stock, bound, counts).await).await?,
         ];
         assert!(runs.iter().all(|(_, rows)| *rows == runs[0].1), "the answers differ");
-        println!("| {rows} | {data_type} | {name} | {} |", runs.map(|(time, _)| format!("{time:.2}")).join(" | "));
+        let (result, kept) = (if counts { "Count" } else { "Rows" }, 100.0 * runs[0].1[0] as f64 / rows as f64);
+        let times = runs.map(|(time, _)| format!("{time:.2}")).join(" | ");
+        println!("| {rows} | {data_type} | {result} of {kept:.1}% | {times} |");
     }
-    Ok(())
+    Ok(ours)
+}
+
+async fn times_to_stop(context: &SessionContext) -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    for query in [
+        "SELECT k, v FROM t WHERE k > 50000",
+        "SELECT k, max(v * k) FROM t GROUP BY k",
+        "SELECT count(*) FROM t WHERE k % 7 = v % 11 + 7",
+        "SELECT sum(v) FROM t WHERE k IN (SELECT k FROM t WHERE v < 500)",
+    ] {
+        let first = time_to_stop(context, query).await?;
+        // This waits for any kernel build that the first run has started.
+        context.sql("SELECT * FROM bwd_devices()").await?.collect().await?;
+        lines.push(format!("{query}: the first run {first}, and the next {}", time_to_stop(context, query).await?));
+    }
+    Ok(lines)
 }
 
 #[tokio::main]
@@ -152,22 +168,15 @@ async fn main() -> Result<()> {
     let is_wanted = |name| wanted.as_ref().is_none_or(|names| names.split(',').any(|wanted| wanted == name));
     println!("| Rows | Type | Query | SQL | DataFrame | Bulk | Stock DataFrame |");
     println!("| ---: | --- | --- | ---: | ---: | ---: | ---: |");
-    for &rows in &sizes {
+    let mut stops = Vec::new();
+    for rows in &sizes {
         for data_type in TYPES.into_iter().filter(|(name, _)| is_wanted(*name)) {
-            measure(rows, data_type, &settings).await?;
+            let ours = measure(*rows, data_type, &settings).await?;
+            if data_type == TYPES[0] && Some(rows) == sizes.last() {
+                stops = times_to_stop(&ours).await?;
+            }
         }
     }
-    let (.., last) = tables(sizes[sizes.len() - 1], TYPES[0].1, &settings).await?;
-    for query in [
-        "SELECT k, v FROM t WHERE k > 50000",
-        "SELECT k, max(v * k) FROM t GROUP BY k",
-        "SELECT count(*) FROM t WHERE k % 7 = v % 11 + 7",
-        "SELECT sum(v) FROM t WHERE k IN (SELECT k FROM t WHERE v < 500)",
-    ] {
-        let first = time_to_stop(&last, query).await?;
-        // This waits for any kernel build that the first run has started.
-        last.sql("SELECT * FROM bwd_devices()").await?.collect().await?;
-        println!("{query}: the first run {first}, and the next {}", time_to_stop(&last, query).await?);
-    }
+    stops.iter().for_each(|line| println!("{line}"));
     Ok(())
 }

@@ -22,6 +22,7 @@ TYPES = {
     "date": "(DATE '1970-01-01' + CAST({0} / 20 AS INT))",
     "timestamp": "CAST(DATE '1970-01-01' + CAST({0} AS INT) AS TIMESTAMP)",
     "string": "concat('name ', 1000 + {0} / 100)",
+    "50,000 strings": "concat('name ', 100000 + {0} / 2)",
     "boolean": "({0} >= 50000)",
 }
 RANDOM = "(value * 2654435761 % 100003 % 100000)"
