@@ -15,7 +15,7 @@ use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
 use super::chunk::{Chunk, Integer};
-use super::dictionary::{Dictionary, MAX_STRINGS};
+use super::dictionary::Dictionary;
 use super::encoding::ExactDivisor;
 use super::planes::prefetch_for_writing;
 use super::{Encoding, SIMD};
@@ -200,14 +200,7 @@ impl Codec {
     /// `None` for a type that does not decompose.
     pub fn new(data_type: &DataType) -> Option<Self> {
         let layout = Layout::of(data_type)?;
-        let dictionary = (layout == Layout::Text).then(|| match data_type {
-            DataType::Dictionary(key, values) => {
-                // Any batch of ours must fit the key type.
-                let key_bits = 8 * key.primitive_width().unwrap_or(1).min(4) - usize::from(key.is_signed_integer());
-                Dictionary::new(values.as_ref().clone(), MAX_STRINGS.min(1 << key_bits.min(16)))
-            }
-            _ => Dictionary::new(data_type.clone(), MAX_STRINGS),
-        });
+        let dictionary = (layout == Layout::Text).then(|| Dictionary::new(data_type));
         Some(Self { data_type: data_type.clone(), layout, dictionary })
     }
 

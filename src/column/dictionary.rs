@@ -1,6 +1,7 @@
-//! The distinct strings of a column, numbered in order of arrival.
+//! The distinct strings of a column, numbered as they arrive.
 //!
-//! A number never changes, so all segments and snapshots of a table share one dictionary.
+//! A number never changes, so all segments and snapshots of a table share one dictionary. Strings that arrive together
+//! are numbered in ascending order, so that a range of strings is only a few ranges of numbers.
 
 use std::sync::Arc;
 
@@ -8,11 +9,11 @@ use datafusion::arrow::array::{Array, ArrayAccessor, ArrayRef, AsArray, StringAr
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, UInt16Type};
 use datafusion::arrow::error::ArrowError;
-use datafusion::common::HashMap;
+use datafusion::common::{HashMap, HashSet};
 use parking_lot::{Mutex, RwLock};
 
 /// More distinct strings than this are free text, which gains nothing from codes.
-pub(super) const MAX_STRINGS: usize = 1 << 16;
+const MAX_STRINGS: usize = 1 << 16;
 const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
@@ -26,14 +27,25 @@ struct Entries {
 pub(super) struct Dictionary {
     value_type: DataType,
     capacity: usize,
+    /// Not for an Arrow dictionary, whose users see the order of its values.
+    sorts_new_strings: bool,
     entries: RwLock<Entries>,
     values: Mutex<Option<ArrayRef>>,
     ascending: Mutex<Vec<u16>>,
 }
 
 impl Dictionary {
-    pub fn new(value_type: DataType, capacity: usize) -> Self {
-        Self { value_type, capacity, entries: RwLock::default(), values: Mutex::default(), ascending: Mutex::default() }
+    pub fn new(column_type: &DataType) -> Self {
+        let (value_type, capacity, sorts_new_strings) = match column_type {
+            DataType::Dictionary(key, values) => {
+                // Any batch of ours must fit the key type.
+                let key_bits = 8 * key.primitive_width().unwrap_or(1).min(4) - usize::from(key.is_signed_integer());
+                (values.as_ref().clone(), MAX_STRINGS.min(1 << key_bits.min(16)), false)
+            }
+            _ => (column_type.clone(), MAX_STRINGS, true),
+        };
+        let (entries, values, ascending) = Default::default();
+        Self { value_type, capacity, sorts_new_strings, entries, values, ascending }
     }
 
     /// The number of each string, or `None` where the dictionary cannot hold them all.
@@ -82,12 +94,25 @@ impl Dictionary {
         }
         drop(entries);
         if !unknown.is_empty() {
-            let mut entries = self.entries.write();
+            self.add(unknown.iter().map(|&(_, string)| string))?;
+            let entries = self.entries.read();
             for (row, string) in unknown {
-                numbers[row] = entries.insert(string, self.capacity)?;
+                numbers[row] = *entries.numbers.get(string)?;
             }
         }
         Some(numbers)
+    }
+
+    /// `None` where they do not all fit.
+    fn add<'a>(&self, strings: impl Iterator<Item = &'a str>) -> Option<()> {
+        let mut seen = HashSet::new();
+        // One more than the capacity shows that free text overflows, and the rest need no sorting.
+        let mut distinct: Vec<_> = strings.filter(|&string| seen.insert(string)).take(self.capacity + 1).collect();
+        if self.sorts_new_strings {
+            distinct.sort_unstable();
+        }
+        let mut entries = self.entries.write();
+        distinct.into_iter().try_for_each(|string| entries.insert(string, self.capacity))
     }
 
     /// The strings by number.
@@ -114,9 +139,9 @@ impl Dictionary {
 }
 
 impl Entries {
-    fn insert(&mut self, string: &str, capacity: usize) -> Option<u16> {
-        if let Some(&number) = self.numbers.get(string) {
-            return Some(number);
+    fn insert(&mut self, string: &str, capacity: usize) -> Option<()> {
+        if self.numbers.contains_key(string) {
+            return Some(());
         }
         self.overflowed |= self.strings.len() == capacity || self.bytes + string.len() > MAX_BYTES;
         if self.overflowed {
@@ -126,6 +151,33 @@ impl Entries {
         self.bytes += string.len();
         self.strings.push(Arc::clone(&string));
         self.numbers.insert(string, number);
-        Some(number)
+        Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use datafusion::arrow::array::DictionaryArray;
+
+    use super::*;
+
+    #[test]
+    fn new_strings_are_numbered_in_ascending_order_until_one_does_not_fit() {
+        let dictionary = Dictionary { capacity: 5, ..Dictionary::new(&DataType::Utf8) };
+        let numbers =
+            |strings: &[&str]| Some(dictionary.intern(&StringArray::from(strings.to_vec()))?.values().to_vec());
+        assert_eq!(numbers(&["d", "b", "d", "c", "b", "b", "c"]), Some(vec![2, 0, 2, 1, 0, 0, 1]));
+        assert_eq!(numbers(&["e", "c", "a"]), Some(vec![4, 1, 3]));
+        assert_eq!(dictionary.ascending(), [3, 0, 1, 2, 4]);
+        assert_eq!(numbers(&["a", "f"]), None);
+        assert_eq!(numbers(&["a", "d"]), Some(vec![3, 2]));
+    }
+
+    #[test]
+    fn an_arrow_dictionary_keeps_the_order_of_its_values() {
+        let column: DictionaryArray<UInt16Type> = ["d", "b", "d", "c"].into_iter().collect();
+        let dictionary = Dictionary::new(column.data_type());
+        assert_eq!(dictionary.intern(&column).as_ref(), Some(column.keys()));
+        assert_eq!(&dictionary.values().unwrap(), column.values());
     }
 }

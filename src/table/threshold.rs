@@ -131,7 +131,7 @@ impl Execution {
         Ok(Some(Threshold::at(&self.snapshot, order, rank, tied > 8 && tied * (total / seen) > 16 * CANDIDATES)))
     }
 
-    /// As [`Self::threshold`] for strings, whose ranks are in no order, so that each one's rows are counted.
+    /// As [`Self::threshold`] for strings, whose ranks are not in order, so that each one's rows are counted.
     async fn string_threshold(
         self: &Arc<Self>,
         predicate: &Predicate,
