@@ -1,5 +1,6 @@
 //! Between Arrow values and integer keys, for each type that decomposes.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use arrow_select::dictionary::garbage_collect_dictionary;
@@ -260,6 +261,18 @@ impl Codec {
             encoding.codes_between(key, key).map(|(code, _)| *number = code as u16).is_some()
         });
         numbers
+    }
+
+    /// [`Dictionary::search`], for closed ranges of codes.
+    pub fn search(
+        &self,
+        encoding: &Encoding,
+        string: &str,
+        wanted: impl Fn(Ordering) -> bool,
+    ) -> Option<Vec<[u64; 2]>> {
+        let found = self.dictionary.as_ref()?.search(string, wanted)?.into_iter();
+        let codes = found.filter_map(|numbers| encoding.codes_between(numbers.start as i128, numbers.end as i128 - 1));
+        Some(codes.map(Into::into).collect())
     }
 
     /// The values of `codes`.

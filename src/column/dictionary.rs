@@ -3,6 +3,8 @@
 //! A number never changes, so all segments and snapshots of a table share one dictionary. Strings that arrive together
 //! are numbered in ascending order, so that a range of strings is only a few ranges of numbers.
 
+use std::cmp::Ordering;
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayAccessor, ArrayRef, AsArray, StringArray, UInt16Array};
@@ -15,11 +17,15 @@ use parking_lot::{Mutex, RwLock};
 /// More distinct strings than this are free text, which gains nothing from codes.
 const MAX_STRINGS: usize = 1 << 16;
 const MAX_BYTES: usize = 16 << 20;
+/// Where ascending runs are shorter than this, searching each is no faster than comparing all strings.
+const SHORT_RUN: usize = 16;
 
 #[derive(Default)]
 struct Entries {
     numbers: HashMap<Arc<str>, u16>,
     strings: Vec<Arc<str>>,
+    /// The numbers that follow that of a greater string.
+    descents: Vec<usize>,
     bytes: usize,
     overflowed: bool,
 }
@@ -136,6 +142,26 @@ impl Dictionary {
         }
         numbers.clone()
     }
+
+    /// The numbers of the strings that lie to `string` as `wanted`. `None` where they are in too little order to search.
+    pub fn search(&self, string: &str, wanted: impl Fn(Ordering) -> bool) -> Option<Vec<Range<usize>>> {
+        let Entries { strings, descents, .. } = &*self.entries.read();
+        if descents.len() * SHORT_RUN > strings.len() {
+            return None;
+        }
+        let (mut found, mut start) = (Vec::new(), 0);
+        for end in descents.iter().copied().chain([strings.len()]) {
+            let equal = start + strings[start..end].partition_point(|other| **other < *string);
+            let greater = equal + usize::from(equal < end && *strings[equal] == *string);
+            let parts =
+                [(Ordering::Less, start..equal), (Ordering::Equal, equal..greater), (Ordering::Greater, greater..end)];
+            found.extend(
+                parts.into_iter().filter(|(order, part)| wanted(*order) && !part.is_empty()).map(|(_, part)| part),
+            );
+            start = end;
+        }
+        Some(found)
+    }
 }
 
 impl Entries {
@@ -148,6 +174,9 @@ impl Entries {
             return None;
         }
         let (number, string) = (self.strings.len() as u16, Arc::<str>::from(string));
+        if self.strings.last().is_some_and(|last| *last > string) {
+            self.descents.push(number.into());
+        }
         self.bytes += string.len();
         self.strings.push(Arc::clone(&string));
         self.numbers.insert(string, number);
@@ -158,6 +187,7 @@ impl Entries {
 #[cfg(test)]
 mod tests {
     use datafusion::arrow::array::DictionaryArray;
+    use rand::prelude::*;
 
     use super::*;
 
@@ -171,6 +201,27 @@ mod tests {
         assert_eq!(dictionary.ascending(), [3, 0, 1, 2, 4]);
         assert_eq!(numbers(&["a", "f"]), None);
         assert_eq!(numbers(&["a", "d"]), Some(vec![3, 2]));
+    }
+
+    #[test]
+    fn a_search_finds_what_comparing_each_string_finds() {
+        let (mut rng, mut searches) = (StdRng::seed_from_u64(0), 0);
+        let text = |number: u32| format!("{number:o}").replace('7', "é").replace('0', "");
+        for _ in 0..200 {
+            let dictionary = Dictionary::new(&DataType::Utf8);
+            for _ in 0..rng.random_range(0..6) {
+                let batch = (0..rng.random_range(0..150)).map(|_| text(rng.random_range(0..600)));
+                dictionary.intern(&StringArray::from_iter_values(batch.collect::<Vec<_>>())).unwrap();
+            }
+            let (values, bound) = (dictionary.values().unwrap(), text(rng.random_range(0..700)));
+            for order in [Ordering::Less, Ordering::Equal, Ordering::Greater] {
+                let Some(found) = dictionary.search(&bound, |other| other == order) else { continue };
+                let expected = (0..values.len()).filter(|&at| values.as_string::<i32>().value(at).cmp(&bound) == order);
+                assert_eq!(Vec::from_iter(found.into_iter().flatten()), Vec::from_iter(expected), "{order:?} {bound}");
+                searches += 1;
+            }
+        }
+        assert!(searches > 400, "{searches}");
     }
 
     #[test]

@@ -100,13 +100,13 @@ pub(super) fn keep_members<S: Simd>(
         |index, line, flags| {
             let values = values.read(simd, planes, index, line, ranks);
             buckets.iter_mut().zip(&*values).for_each(|(bucket, &value)| *bucket = table.bucket(value) as u32);
-            for ((flag, &bucket), &value) in flags.iter_mut().zip(&buckets).zip(&*values) {
-                let class = table.class(bucket);
-                *flag = u8::from(if class == Class::Mixed as u8 {
-                    set.contains(value)
-                } else {
-                    class == Class::Inside as u8
-                });
+            let flags = &mut flags[..values.len()];
+            table.classify(&buckets, flags);
+            // The other two classes are flags already.
+            if flags.iter().fold(0, |any, class| any | class) >= Class::Mixed as u8 {
+                for (flag, &value) in flags.iter_mut().zip(&*values).filter(|(flag, _)| **flag == Class::Mixed as u8) {
+                    *flag = set.contains(value).into();
+                }
             }
         },
     );

@@ -61,9 +61,14 @@ impl ClassTable {
         }
     }
 
+    /// Sets each of `classes` to that of its bucket.
     #[inline(always)]
-    pub fn class(&self, bucket: u32) -> u8 {
-        (self.classes[bucket as usize / 16] >> (bucket % 16 * 2) & 3) as u8
+    pub fn classify(&self, buckets: &[u32], classes: &mut [u8]) {
+        // With an index that cannot be out of bounds, the loop has no branch.
+        let (words, Some(last_word)) = (&self.classes[..], self.classes.len().checked_sub(1)) else { return };
+        for (class, &bucket) in classes.iter_mut().zip(buckets) {
+            *class = (words[(bucket as usize / 16).min(last_word)] >> (bucket % 16 * 2) & 3) as u8;
+        }
     }
 
     #[inline(always)]

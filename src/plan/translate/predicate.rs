@@ -4,6 +4,7 @@
 //! that make it false. The remaining rows make it NULL.
 
 use std::cell::Cell;
+use std::cmp::Ordering;
 
 use datafusion::arrow::array::{Array, AsArray};
 use datafusion::arrow::datatypes::DataType;
@@ -14,7 +15,7 @@ use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr, IsNotNullEx
 use rayon::prelude::*;
 
 use super::casts::Monotone;
-use super::{Expression, Scope, Translated, literal, refuse};
+use super::{Expression, Scope, Translated, column_of, literal, refuse};
 use crate::column::Layout;
 use crate::program::{MAX_NESTING, Predicate};
 
@@ -90,7 +91,7 @@ impl Logic<'_> {
         } else if let Some(column) = self.scope.only_column(expr)
             && matches!(self.scope.layout(column), Some(Layout::Text | Layout::Boolean))
         {
-            return self.by_dictionary(expr, column, truth);
+            return self.by_search(expr, truth).map_or_else(|| self.by_dictionary(expr, column, truth), Ok);
         }
         let oriented = |predicate: Predicate, holds: bool| if holds == truth { predicate } else { !predicate };
         if let Some(test) = expr.downcast_ref::<IsNullExpr>() {
@@ -145,6 +146,23 @@ impl Logic<'_> {
             return refuse("it is nested too deeply");
         }
         Ok((holds, [left, right].map(Predicate::any)))
+    }
+
+    /// Spares a comparison of a column with a string from testing each distinct value.
+    fn by_search(&self, expr: &Expression, truth: bool) -> Option<Predicate> {
+        let (scope, binary) = (self.scope, expr.downcast_ref::<BinaryExpr>()?);
+        let (column, string) = (column_of(binary.left())?, literal(binary.right())?.try_as_str()??);
+        let holds = match binary.op() {
+            Operator::Eq => Ordering::is_eq,
+            Operator::NotEq => Ordering::is_ne,
+            Operator::Lt => Ordering::is_lt,
+            Operator::LtEq => Ordering::is_le,
+            Operator::Gt => Ordering::is_gt,
+            Operator::GtEq => Ordering::is_ge,
+            _ => return None,
+        };
+        let (codec, domain) = (scope.codec(column).ok()?, scope.domain(column).ok()?);
+        Some(scope.member(column, codec.search(&domain, string, |order| holds(order) == truth)?, false))
     }
 
     /// Evaluates `expr` once for each distinct value of its column.
