@@ -1,14 +1,10 @@
 //! Between Arrow values and integer keys, for each type that decomposes.
 
 use std::cmp::Ordering;
-use std::sync::Arc;
 
-use arrow_select::dictionary::garbage_collect_dictionary;
-use datafusion::arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BooleanArray, DictionaryArray, UInt16Array, make_array, new_null_array,
-};
-use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
-use datafusion::arrow::compute::{cast, concat, take};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, UInt16Array, new_null_array};
+use datafusion::arrow::buffer::{NullBuffer, ScalarBuffer};
+use datafusion::arrow::compute::{concat, take};
 use datafusion::arrow::datatypes::{DataType, i256};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::ScalarValue;
@@ -18,8 +14,7 @@ use fearless_simd_macros::simd;
 use super::chunk::{Chunk, Integer};
 use super::dictionary::Dictionary;
 use super::encoding::ExactDivisor;
-use super::planes::prefetch_for_writing;
-use super::{Encoding, SIMD};
+use super::{Decoder, Encoding, SIMD};
 
 /// How a type's values are stored. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,10 +65,11 @@ macro_rules! with_integer {
         }
     };
 }
+pub(super) use with_integer;
 
 /// Maps a float's bits to an integer in IEEE 754 total order, and back.
 #[inline(always)]
-fn flip_negative<T: Integer>(bits: T) -> T {
+pub(super) fn flip_negative<T: Integer>(bits: T) -> T {
     let word = bits.low_word() as i64;
     let magnitude = i64::MAX >> (64 - 8 * size_of::<T>().min(8));
     T::from_key((word ^ ((word >> 63) & magnitude)).into())
@@ -121,44 +117,6 @@ pub(crate) fn scalar_key(value: &ScalarValue) -> Option<i128> {
     }
 }
 
-/// An array of any type but strings from its keys, which wrap where the type is too narrow.
-pub(crate) fn array_from_keys(
-    data_type: &DataType,
-    keys: impl ExactSizeIterator<Item = i128>,
-    nulls: Option<NullBuffer>,
-) -> Result<ArrayRef, ArrowError> {
-    let rows = keys.len();
-    let values = match Layout::of(data_type) {
-        Some(Layout::Boolean) => {
-            let values: BooleanBuffer = keys.map(|key| key != 0).collect();
-            return Ok(Arc::new(BooleanArray::new(values, nulls)));
-        }
-        None | Some(Layout::Text) => return Err(ArrowError::InvalidArgumentError(format!("{data_type} has no keys"))),
-        Some(layout) => {
-            with_integer!(layout, T => dispatch!(*SIMD, simd => values_from_keys::<_, T>(simd, layout, keys)))
-        }
-    };
-    Ok(make_array(ArrayData::builder(data_type.clone()).len(rows).add_buffer(values).nulls(nulls).build()?))
-}
-
-#[simd]
-fn values_from_keys<S: Simd, T: Integer>(_: S, layout: Layout, keys: impl ExactSizeIterator<Item = i128>) -> Buffer {
-    let (mut values, mut count) = (Vec::with_capacity(keys.len()), 0);
-    // A large result lies in memory that no cache holds, and writes alone would ask for few lines at a time.
-    prefetch_for_writing(values.spare_capacity_mut());
-    // `extend` would be compiled on its own, without the vector instructions.
-    for (value, key) in values.spare_capacity_mut().iter_mut().zip(keys) {
-        value.write(T::from_key(key));
-        count += 1;
-    }
-    // SAFETY: the loop has written the first `count` values.
-    unsafe { values.set_len(count) };
-    if let Layout::Float(_) = layout {
-        values.iter_mut().for_each(|value| *value = flip_negative(*value));
-    }
-    values.into()
-}
-
 fn integers<T: Integer>(array: &dyn Array) -> ScalarBuffer<T> {
     let data = array.to_data();
     ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
@@ -192,9 +150,9 @@ fn find_codes<S: Simd, T: Integer>(_: S, values: &[T], nulls: Option<&NullBuffer
 
 /// Converts one column of a table.
 pub(crate) struct Codec {
-    data_type: DataType,
-    layout: Layout,
-    dictionary: Option<Dictionary>,
+    pub(super) data_type: DataType,
+    pub(super) layout: Layout,
+    pub(super) dictionary: Option<Dictionary>,
 }
 
 impl Codec {
@@ -277,30 +235,8 @@ impl Codec {
 
     /// The values of `codes`.
     pub fn array(&self, encoding: &Encoding, codes: &[u64], nulls: Option<NullBuffer>) -> Result<ArrayRef, ArrowError> {
-        let Encoding { base, step, .. } = *encoding;
-        let Some(dictionary) = &self.dictionary else {
-            return match step {
-                1 => array_from_keys(&self.data_type, codes.iter().map(|&code| base + i128::from(code)), nulls),
-                _ => array_from_keys(
-                    &self.data_type,
-                    codes.iter().map(|&code| base + i128::from(code.wrapping_mul(step))),
-                    nulls,
-                ),
-            };
-        };
-        let values = dictionary.values()?;
-        if values.is_empty() {
-            return Ok(new_null_array(&self.data_type, codes.len()));
-        }
-        let numbers = codes.iter().map(|&code| encoding.key(code) as u16).collect();
-        let numbers = UInt16Array::new(numbers, nulls);
-        let DataType::Dictionary(key, _) = &self.data_type else { return take(&values, &numbers, None) };
-        let mut keyed = DictionaryArray::try_new(numbers, values)?;
-        // A cast above us converts unused values too, so they are dropped. With narrow keys, though,
-        // batches must share their values, or joining them could overflow the keys.
-        if key.primitive_width() > Some(2) {
-            keyed = garbage_collect_dictionary(&keyed)?;
-        }
-        cast(&keyed, &self.data_type)
+        let mut decoder = Decoder::new(self, encoding, codes.len());
+        decoder.push(codes);
+        decoder.finish(nulls)
     }
 }

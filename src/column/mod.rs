@@ -8,6 +8,7 @@
 
 mod chunk;
 mod codec;
+mod decoder;
 mod dictionary;
 mod encoding;
 mod planes;
@@ -17,7 +18,8 @@ mod transpose;
 
 use std::sync::LazyLock;
 
-pub(crate) use codec::{Codec, Layout, array_from_keys, codes_of, float_from_key, float_key, scalar_key};
+pub(crate) use codec::{Codec, Layout, codes_of, float_from_key, float_key, scalar_key};
+pub(crate) use decoder::{Decoder, array_from_keys};
 pub(crate) use encoding::{Encoding, Recoding, low_bits};
 pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};
 pub(crate) use segment::{CodedColumn, Column, Lot, SEGMENT_ROWS, Segment};

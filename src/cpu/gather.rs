@@ -6,7 +6,7 @@ use fearless_simd_macros::simd;
 
 use super::lanes::{append, load_padded};
 use super::{Mask, Rows};
-use crate::column::{CodedColumn, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, prefetch};
+use crate::column::{CodedColumn, Decoder, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, prefetch};
 
 /// Lines that are on their way from memory while listed rows are picked out of others.
 const LINES_IN_FLIGHT: usize = 64;
@@ -68,10 +68,31 @@ pub(crate) fn rescale(codes: &mut [u64], (scale, offset): (u64, u64)) {
 fn gather_masked<S: Simd>(simd: S, planes: &Planes, mask: &Mask, codes: &mut Vec<u64>) {
     let (mut half, mut count) = (LineCodes([0; LINE_ROWS]), 0);
     codes.resize(mask.count(), 0);
-    for (index, line) in (mask.first_line..).zip(&mask.lines).filter(|(_, line)| !line.is_empty()) {
+    for (index, line) in mask.occupied_lines() {
         let codes = &mut codes[count..][..line.count()];
         count += codes.len();
         decode_codes(simd, planes, (index, line), &mut half, codes);
+    }
+}
+
+/// Gives `decoder` the codes of the rows of `mask`.
+pub(crate) fn decode_masked(planes: &Planes, mask: &Mask, decoder: &mut Decoder) {
+    dispatch!(*SIMD, simd => decode_lines(simd, planes, mask, decoder));
+}
+
+#[simd]
+fn decode_lines<S: Simd>(simd: S, planes: &Planes, mask: &Mask, decoder: &mut Decoder) {
+    let (mut half, mut whole) = (LineCodes([0; LINE_ROWS]), [0; LINE_ROWS]);
+    for (index, line) in mask.occupied_lines() {
+        if planes.width() <= 32 {
+            decode_line(simd, planes.slice(0..planes.width()), planes.stride(), index, &mut half);
+            close_up(simd, line, &mut half);
+            decoder.push(&half.0[..line.count()]);
+        } else {
+            let codes = &mut whole[..line.count()];
+            decode_codes(simd, planes, (index, line), &mut half, codes);
+            decoder.push(codes);
+        }
     }
 }
 

@@ -15,7 +15,7 @@ mod values;
 pub(crate) use aggregate::Aggregator;
 pub(crate) use evaluate::evaluate;
 pub(crate) use extremes::{Order, best_codes};
-pub(crate) use gather::{gather, gather_residuals, rescale};
+pub(crate) use gather::{decode_masked, gather, gather_residuals, rescale};
 pub(crate) use refine::{MANY_TIES, Records};
 pub(crate) use rows::{Mask, Rows, TILE_ROWS};
 pub(crate) use sketch::{sample, sketch_planes};

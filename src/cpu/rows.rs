@@ -53,6 +53,12 @@ impl Mask {
         dispatch!(*SIMD, simd => count_rows(simd, &self.lines))
     }
 
+    /// The lines that have any row, each with its index in the segment.
+    #[inline(always)]
+    pub fn occupied_lines(&self) -> impl Iterator<Item = (usize, &Line)> {
+        (self.first_line..).zip(&self.lines).filter(|(_, line)| !line.is_empty())
+    }
+
     /// Whether `count` rows are fewer than one in `every` of those that it spans.
     fn has_under_one_in(&self, every: usize, count: usize) -> bool {
         count * every < self.lines.len().max(1) * LINE_ROWS
@@ -76,8 +82,8 @@ impl Mask {
 fn list_rows<S: Simd>(_: S, mask: &Mask, list: &mut Vec<u32>) {
     let mut count = list.len();
     list.resize(count + mask.count() + 4, 0);
-    for (index, line) in mask.lines.iter().enumerate().filter(|(_, line)| !line.is_empty()) {
-        for (first_row, &word) in (((mask.first_line + index) * LINE_ROWS) as u32..).step_by(64).zip(line.words()) {
+    for (index, line) in mask.occupied_lines() {
+        for (first_row, &word) in ((index * LINE_ROWS) as u32..).step_by(64).zip(line.words()) {
             // Four rows are written whether or not the word has them, which spares most branches.
             let (mut rest, mut at) = (word, count);
             loop {

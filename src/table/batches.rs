@@ -12,7 +12,7 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::common::{Result, internal_err};
 
 use super::{Format, Piece};
-use crate::column::{CodedColumn, Column, LINE_ROWS, Line, Planes, Segment};
+use crate::column::{CodedColumn, Column, Decoder, LINE_ROWS, Line, Planes, Segment};
 use crate::cpu::{self, Mask, Rows, TILE_ROWS};
 
 thread_local! {
@@ -62,9 +62,14 @@ impl BatchReader {
         for &column in &self.columns {
             decoded.push(match (&segment.columns[column], &self.format.codecs[column]) {
                 (Column::Coded(coded), Some(codec)) => {
-                    let nulls = nulls(coded, &piece.rows, &mut codes);
-                    piece.gather(column, &coded.planes, &mut codes);
-                    Some(codec.array(&coded.encoding, &codes, nulls)?)
+                    let mut decoder = Decoder::new(codec, &coded.encoding, count);
+                    if let Rows::Masked(mask) = &piece.rows {
+                        cpu::decode_masked(&coded.planes, mask, &mut decoder);
+                    } else {
+                        piece.gather(column, &coded.planes, &mut codes);
+                        decoder.push(&codes);
+                    }
+                    Some(decoder.finish(nulls(coded, &piece.rows, &mut codes))?)
                 }
                 _ => None,
             });
