@@ -1,10 +1,10 @@
 //! Reads the codes of chosen rows out of planes.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{dispatch, mask32x16, u8x64, u32x16};
+use fearless_simd::{dispatch, mask32x16, u32x16};
 use fearless_simd_macros::simd;
 
-use super::lanes::{append, load_padded};
+use super::lanes::{append, load_padded, pick};
 use super::{Mask, Rows};
 use crate::column::{CodedColumn, Decoder, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, prefetch};
 
@@ -136,12 +136,11 @@ fn gather_listed<S: Simd>(simd: S, planes: &Planes, from: u32, rows: &[u32], cod
         }
         for (index, &(line, start)) in runs.iter().enumerate() {
             let rows = load_padded(simd, &rows[start..], 0);
-            let bytes: u8x64<S> = ((rows >> 3) & 63).bitcast();
-            let wanted = u32x16::splat(simd, 1) << (rows & 7);
+            let (words, wanted) = (rows >> 5, u32x16::splat(simd, 1) << (rows & 31));
             let (mut bits, later_line) = (u32x16::splat(simd, 0), runs.get(index + ahead).map_or(line, |run| run.0));
             for plane in memory.chunks_exact(stride) {
                 prefetch(plane, later_line);
-                bits = bits + bits + (u32x16::from_slice(simd, &plane[line].0).swizzle_dyn(bytes) & wanted).min(1);
+                bits = bits + bits + (pick(simd, u32x16::from_slice(simd, &plane[line].0), words) & wanted).min(1);
             }
             // The next run overwrites the lanes that are not this one's.
             bits.store_slice(&mut picked[start..][..16]);
