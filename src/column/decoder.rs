@@ -16,7 +16,6 @@ use fearless_simd_macros::simd;
 
 use super::chunk::Integer;
 use super::codec::{flip_negative, with_integer};
-use super::dictionary::Dictionary;
 use super::planes::prefetch_for_writing;
 use super::{Codec, Encoding, LINE_ROWS, Layout, SIMD};
 
@@ -92,16 +91,14 @@ pub(crate) fn array_from_keys(
 
 /// Takes a column's codes a few at a time, while they are in the first-level cache, and gives their values.
 pub(crate) struct Decoder<'a> {
-    data_type: &'a DataType,
-    dictionary: Option<&'a Dictionary>,
+    codec: &'a Codec,
     encoding: Encoding,
     values: Values,
 }
 
 impl<'a> Decoder<'a> {
     pub fn new(codec: &'a Codec, encoding: &Encoding, rows: usize) -> Self {
-        let (data_type, dictionary) = (&codec.data_type, codec.dictionary.as_ref());
-        Self { data_type, dictionary, encoding: *encoding, values: Values::new(codec.layout, rows) }
+        Self { codec, encoding: *encoding, values: Values::new(codec.layout, rows) }
     }
 
     pub fn push(&mut self, codes: &[impl Copy + Into<u64>]) {
@@ -113,18 +110,19 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn finish(self, nulls: Option<NullBuffer>) -> Result<ArrayRef, ArrowError> {
-        let Some(dictionary) = self.dictionary else { return self.values.finish(self.data_type, nulls) };
+        let Codec { data_type, dictionary, .. } = self.codec;
+        let Some(dictionary) = dictionary else { return self.values.finish(data_type, nulls) };
         let (numbers, strings) = (UInt16Array::new(self.values.bytes.into(), nulls), dictionary.values()?);
         if strings.is_empty() {
-            return Ok(new_null_array(self.data_type, numbers.len()));
+            return Ok(new_null_array(data_type, numbers.len()));
         }
-        let DataType::Dictionary(key, _) = self.data_type else { return take(&strings, &numbers, None) };
+        let DataType::Dictionary(key, _) = data_type else { return take(&strings, &numbers, None) };
         let mut keyed = DictionaryArray::try_new(numbers, strings)?;
         // A cast above us converts unused values too, so they are dropped. With narrow keys, though,
         // batches must share their values, or joining them could overflow the keys.
         if key.primitive_width() > Some(2) {
             keyed = garbage_collect_dictionary(&keyed)?;
         }
-        cast(&keyed, self.data_type)
+        cast(&keyed, data_type)
     }
 }

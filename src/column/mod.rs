@@ -28,3 +28,14 @@ pub(crate) use transpose::{LINES_AHEAD, LineCodes, decode_line};
 
 /// The best instruction set of this CPU.
 pub(crate) static SIMD: LazyLock<fearless_simd::Level> = LazyLock::new(fearless_simd::Level::new);
+
+/// Those that tests compare on this CPU.
+#[cfg(test)]
+pub(crate) fn instruction_sets() -> Vec<fearless_simd::Level> {
+    use fearless_simd::Level;
+    let mut levels = vec![Level::baseline()];
+    #[cfg(target_arch = "x86_64")]
+    levels.extend(SIMD.as_avx2().map(Level::Avx2));
+    levels.push(*SIMD);
+    levels
+}

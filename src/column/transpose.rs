@@ -127,16 +127,15 @@ pub(crate) fn decode_line<S: Simd>(simd: S, planes: &[Line], stride: usize, line
 
 #[cfg(test)]
 mod tests {
-    use fearless_simd::{Level, dispatch};
+    use fearless_simd::dispatch;
     use rand::prelude::*;
 
     use super::*;
+    use crate::column::instruction_sets;
 
     #[test]
     fn planes_hold_each_bit_at_every_vector_width() {
-        let (mut rng, mut levels) = (StdRng::seed_from_u64(0), vec![Level::baseline(), Level::new()]);
-        #[cfg(target_arch = "x86_64")]
-        levels.extend(Level::new().as_avx2().map(Level::Avx2));
+        let (mut rng, levels) = (StdRng::seed_from_u64(0), instruction_sets());
         for (level, width) in levels.into_iter().flat_map(|level| (0..=32).map(move |width| (level, width))) {
             let codes = LineCodes(std::array::from_fn(|_| rng.random::<u32>().unbounded_shr(32 - width as u32)));
             let (mut planes, mut decoded) = (vec![Line::EMPTY; 3 * width], LineCodes([7; LINE_ROWS]));

@@ -52,16 +52,15 @@ pub(super) fn append<S: Simd>(lanes: u32x16<S>, chosen: mask32x16<S>, out: &mut 
 
 #[cfg(test)]
 mod tests {
-    use fearless_simd::{Level, dispatch};
+    use fearless_simd::dispatch;
     use rand::prelude::*;
 
     use super::*;
+    use crate::column::instruction_sets;
 
     #[test]
     fn every_instruction_set_picks_the_same_lanes() {
-        let (mut rng, mut levels) = (StdRng::seed_from_u64(0), vec![Level::baseline(), Level::new()]);
-        #[cfg(target_arch = "x86_64")]
-        levels.extend(Level::new().as_avx2().map(Level::Avx2));
+        let (mut rng, levels) = (StdRng::seed_from_u64(0), instruction_sets());
         for level in levels.repeat(50) {
             let [words, indices]: [[u32; 16]; 2] = rng.random();
             let picked: [u32; 16] =
