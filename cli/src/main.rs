@@ -2,6 +2,8 @@
 
 mod answer;
 mod bench;
+mod format;
+mod prompt;
 mod script;
 mod session;
 mod shell;

@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, Result};
-use datafusion_cli::exec::{exec_from_commands, exec_from_repl};
+use datafusion_cli::exec::exec_from_commands;
 use datafusion_cli::print_format::PrintFormat;
 use datafusion_cli::print_options::{MaxRows, PrintOptions};
 
+use crate::format::{is_table, row_limit};
+use crate::prompt::Prompt;
 use crate::{script, session};
 
 #[derive(clap::Args)]
@@ -38,17 +40,11 @@ pub struct Options {
 }
 
 impl Options {
-    /// The other formats are for programs to read.
-    fn prints_tables(&self) -> bool {
-        matches!(self.format, PrintFormat::Automatic | PrintFormat::Table)
-    }
-
     fn printing(&self) -> PrintOptions {
         PrintOptions {
             format: self.format,
             quiet: self.quiet,
-            // datafusion-cli cuts every format short, but says so only under a table.
-            maxrows: if self.prints_tables() { self.maxrows } else { MaxRows::Unlimited },
+            maxrows: row_limit(self.format, self.maxrows),
             color: self.color,
             instrumented_registry: Arc::default(),
         }
@@ -56,7 +52,7 @@ impl Options {
 
     /// Outside the interactive shell, the first statement that fails ends the run.
     pub async fn run(self, session: &session::Options) -> Result<()> {
-        let mut printing = self.printing();
+        let printing = self.printing();
         let context = session.enabled(Arc::clone(&printing.instrumented_registry))?;
         let read_all = |files: &[PathBuf]| files.iter().map(|file| script::read(file)).collect::<Result<Vec<_>>>();
         if !self.file.is_empty() || !self.command.is_empty() {
@@ -82,7 +78,8 @@ impl Options {
         } else if !self.quiet {
             println!("bwd {}, on DataFusion {}", env!("CARGO_PKG_VERSION"), datafusion::DATAFUSION_VERSION);
         }
-        exec_from_repl(&context, &mut printing).await.map_err(|error| DataFusionError::External(error.into()))
+        let prompt = Prompt { context, printing, table_rows: self.maxrows };
+        prompt.run().await.map_err(|error| DataFusionError::External(error.into()))
     }
 
     pub async fn list_devices(self, session: &session::Options) -> Result<()> {
@@ -91,7 +88,7 @@ impl Options {
         exec_from_commands(&session.enabled(Arc::default())?, vec![query.into()], &printing).await?;
         if let Some(advice) = datafusion_bwd::missing_gpu_advice().await {
             let advice = format!("Queries run on the CPU, as {advice}.");
-            if self.prints_tables() { println!("{advice}") } else { eprintln!("{advice}") }
+            if is_table(self.format) { println!("{advice}") } else { eprintln!("{advice}") }
         }
         Ok(())
     }
