@@ -60,7 +60,10 @@ impl Prompt {
         let Some(words) = line.strip_prefix('\\') else {
             return exec_from_commands(context, vec![line], printing).await.map(ControlFlow::Continue);
         };
-        let words = words.split_whitespace().collect::<Vec<_>>().join(" ");
+        let words = match words.trim().split_once(char::is_whitespace) {
+            Some((name, argument)) => format!("{name} {}", argument.trim_start()),
+            None => words.trim().into(),
+        };
         let unknown = |()| plan_datafusion_err!("\\{words} is no command; \\? lists them");
         match words.parse().map_err(unknown)? {
             Command::Quit => return Ok(ControlFlow::Break(())),
