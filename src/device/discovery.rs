@@ -1,12 +1,13 @@
 //! Finds the devices of all platforms, once in a process.
 
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
 
 use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_DENORM};
 use opencl3::error_codes::ClError;
 use opencl3::platform::{Platform, get_platforms};
 
+use super::runtime::EXIT_LIMIT;
 use super::{Device, on_thread};
 
 /// What opencl3 reports where the OpenCL library cannot be loaded.
@@ -51,9 +52,25 @@ pub(crate) fn discovered() -> Option<&'static Found> {
     FOUND.get()
 }
 
+/// Makes a caller that gives up wait for the search. A process that exits while a driver is being loaded crashes, and
+/// an exit handler comes too late, since the driver's destructors are registered after it and so run before it.
+struct SearchGuard(mpsc::Receiver<()>);
+
+impl Drop for SearchGuard {
+    fn drop(&mut self) {
+        _ = self.0.recv_timeout(EXIT_LIMIT);
+    }
+}
+
 pub(crate) async fn discover() -> &'static Found {
     if FOUND.get().is_none() {
-        on_thread("bwd-discovery", || FOUND.get_or_init(search)).await;
+        let (searching, ended) = mpsc::channel();
+        let _guard = SearchGuard(ended);
+        on_thread("bwd-discovery", move || {
+            FOUND.get_or_init(search);
+            drop(searching);
+        })
+        .await;
     }
     FOUND.get_or_init(|| Found { devices: Vec::new(), advice: Some("looking for OpenCL devices failed".into()) })
 }

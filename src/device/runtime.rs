@@ -18,7 +18,7 @@ use super::{Device, DeviceError, Result, discovered, on_thread, polling};
 const JOB_LIMIT: Duration = Duration::from_secs(60);
 /// How long the caller of a device's only job keeps its thread awake. Waking it costs a tenth of a short query.
 const POLL_TIME: Duration = Duration::from_millis(1);
-const EXIT_LIMIT: Duration = Duration::from_secs(10);
+pub(super) const EXIT_LIMIT: Duration = Duration::from_secs(10);
 
 /// What a lane gets of a small budget, at least: enough for a few tiles.
 const SMALL_SCRATCH_BYTES: u64 = 256 << 10;

@@ -78,7 +78,7 @@ pub(super) struct Traits {
 }
 
 /// Starts the chosen devices, which goes on in the background while the table loads.
-/// It never fails, but lets `try_join` report a failed load without waiting for the drivers.
+/// It never fails, but under `try_join` a load that fails early starts none.
 async fn start_devices(settings: &Settings) -> Result<Vec<&'static Device>> {
     let devices = device::matching(&settings.devices).await.unwrap_or_default();
     devices.iter().for_each(|device| device.start());

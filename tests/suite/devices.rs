@@ -234,3 +234,13 @@ async fn wide_sums_carry_every_time() {
         assert_eq!((&run.text(), run.metric("device_rows"), run.has("BwdAggregateExec")), (&expected, 100_000, true));
     }
 }
+
+/// A process that exits while a driver is being loaded crashes.
+#[test]
+fn a_dropped_search_for_devices_has_ended() {
+    if delegated(&[]) {
+        return;
+    }
+    futures::FutureExt::now_or_never(datafusion_bwd::missing_gpu_advice());
+    assert!(futures::FutureExt::now_or_never(datafusion_bwd::missing_gpu_advice()).is_some());
+}
