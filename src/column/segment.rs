@@ -36,6 +36,15 @@ impl Column {
         if let Self::Coded(coded) = self { Some(coded) } else { None }
     }
 
+    /// Zero where the column is not loaded.
+    pub fn null_count(&self) -> usize {
+        match self {
+            Self::Coded(column) => column.null_count,
+            Self::Arrow(arrays) => arrays.iter().map(|array| array.logical_null_count()).sum(),
+            Self::Unloaded => 0,
+        }
+    }
+
     pub fn host_bytes(&self) -> usize {
         match self {
             Self::Coded(column) => column.planes.bytes() + column.validity.as_ref().map_or(0, Planes::bytes),

@@ -17,7 +17,7 @@ pub(crate) use evaluate::evaluate;
 pub(crate) use extremes::{Order, best_codes};
 pub(crate) use gather::{decode_masked, gather, gather_residuals, rescale};
 pub(crate) use refine::{MANY_TIES, Records};
-pub(crate) use rows::{Mask, Rows, TILE_ROWS};
+pub(crate) use rows::{Mask, Rows, TILE_ROWS, runs_of};
 pub(crate) use sketch::{sample, sketch_planes};
 
 use crate::column::Segment;

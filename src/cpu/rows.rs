@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::util::bit_chunk_iterator::BitChunks;
+use datafusion::arrow::util::bit_iterator::BitSliceIterator;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
@@ -110,6 +111,12 @@ fn count_rows<S: Simd>(_: S, lines: &[Line]) -> usize {
     count
 }
 
+/// The stretches of consecutive numbers among `rows`.
+pub(crate) fn runs_of<T: Copy>(rows: &[T], number: impl Fn(T) -> usize + Copy) -> impl Iterator<Item = Range<usize>> {
+    let runs = rows.chunk_by(move |&row, &next| number(row) + 1 == number(next));
+    runs.map(move |run| number(run[0])..number(run[0]) + run.len())
+}
+
 /// Chosen rows in ascending order.
 #[derive(Clone, Debug)]
 pub(crate) enum Rows {
@@ -153,6 +160,16 @@ impl Rows {
                 list
             }
         }
+    }
+
+    /// The stretches of consecutive rows.
+    pub fn runs(&self) -> Vec<Range<usize>> {
+        let mask = match self {
+            Self::Listed(list) => return runs_of(list, |row| row as usize).collect(),
+            Self::Masked(mask) => mask,
+        };
+        let (first, bytes) = (mask.first_line * LINE_ROWS, bytemuck::cast_slice(&mask.lines));
+        BitSliceIterator::new(bytes, 0, 8 * bytes.len()).map(|(start, end)| first + start..first + end).collect()
     }
 
     /// Keeps the rows whose flags are set.

@@ -103,7 +103,7 @@ impl BwdAggregateExec {
     async fn selection(&self) -> Result<Selection> {
         let Filter { execution, predicate, selection, .. } = &*self.filter;
         if self.dynamic.are_in_use() {
-            return Ok(self.filter.narrowed(self.dynamic.predicate()));
+            return Ok(self.filter.narrowed(self.dynamic.demands().predicate));
         }
         let mut candidates = Vec::new();
         for &order in self.extremes.iter().flatten() {

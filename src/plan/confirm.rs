@@ -13,9 +13,10 @@ use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::joins::utils::build_join_schema;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::aggregate::BwdAggregateExec;
-use super::dynamic::{DynamicFilter, columns_in};
+use super::dynamic::{DynamicFilter, Producer, columns_in};
 use super::join::{BwdJoinExec, BwdKeysExec};
 use super::operator::Plan;
 use super::scan::BwdScanExec;
@@ -45,7 +46,8 @@ impl PhysicalOptimizerRule for ConfirmDynamicFilters {
                     find_holders(input, filter.expression_id(), &columns_in(&filter), &mut held);
                 }
             }
-            held.iter().for_each(|filter| filter.confirm());
+            let producer = if plan.is::<SortExec>() { Producer::Sort } else { Producer::Other };
+            held.iter().for_each(|filter| filter.confirm(producer));
             let Some(join) = join.filter(|_| !held.is_empty()) else { return Ok(Transformed::no(plan)) };
             let sides = vec![BwdKeysExec::on_build_side(join, &held)?, Arc::clone(&join.right)];
             replace_children_if_necessary(plan, sides).map(Transformed::yes)

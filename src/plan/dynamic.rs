@@ -1,8 +1,7 @@
 //! Filters that joins and sorts above a scan or an aggregate fill in while the query runs.
 //!
-//! They only spare work, so whatever cannot be translated is ignored.
+//! They only spare work, so whatever of a join's cannot be translated is ignored.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use datafusion::arrow::datatypes::{DataType, Schema};
@@ -11,6 +10,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeIterator, TreeNodeRecursio
 use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr};
 use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPropagation};
 use futures::FutureExt;
 use parking_lot::Mutex;
@@ -18,10 +18,24 @@ use parking_lot::Mutex;
 use super::explain::{Facts, sql};
 use super::filter::Filter;
 use super::input::table_column;
+use super::leftover::{Hints, Leftover};
 use super::operator::Plan;
-use super::translate::{Expression, Scope, column_of, substitute, translate_filter};
+use super::translate::{Expression, Refusal, Scope, column_of, substitute, translate_filter};
 use crate::column::Layout;
 use crate::program::Predicate;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Producer {
+    Sort,
+    Other,
+}
+
+#[derive(Clone)]
+pub(super) struct Demands {
+    pub predicate: Predicate,
+    /// What sorts ask beyond that.
+    pub hints: Hints,
+}
 
 /// One that was offered to an operator of ours.
 pub(super) struct DynamicFilter {
@@ -33,9 +47,10 @@ pub(super) struct DynamicFilter {
     columns: Vec<Option<usize>>,
     /// The key sets of the join that it comes from, once they are known.
     pub keys: Mutex<Vec<Predicate>>,
-    confirmed: AtomicBool,
+    /// What fills it in, once that is confirmed.
+    producer: OnceLock<Producer>,
     /// Its last state, translated once for all partitions.
-    complete: OnceLock<Predicate>,
+    complete: OnceLock<Demands>,
 }
 
 /// Those that one operator was offered, confirmed or not.
@@ -69,7 +84,7 @@ impl DynamicFilters {
                 rows,
                 columns,
                 keys: Mutex::default(),
-                confirmed: AtomicBool::new(false),
+                producer: OnceLock::new(),
                 complete: OnceLock::new(),
             })
         });
@@ -91,7 +106,7 @@ impl DynamicFilters {
 
     /// Until [`super::ConfirmDynamicFilters`] has confirmed one, it must not be used.
     fn confirmed(&self) -> impl Iterator<Item = &Arc<DynamicFilter>> {
-        self.0.iter().filter(|filter| filter.confirmed.load(Ordering::Relaxed))
+        self.0.iter().filter(|filter| filter.producer.get().is_some())
     }
 
     pub fn are_in_use(&self) -> bool {
@@ -104,8 +119,10 @@ impl DynamicFilters {
     }
 
     /// What they say of the table's rows at the moment.
-    pub fn predicate(&self) -> Predicate {
-        Predicate::all(self.confirmed().map(|filter| filter.predicate()))
+    pub fn demands(&self) -> Demands {
+        let (predicates, hints): (Vec<_>, Vec<_>) =
+            self.confirmed().map(|filter| filter.demands()).map(|one| (one.predicate, one.hints)).unzip();
+        Demands { predicate: Predicate::all(predicates), hints: hints.concat().into() }
     }
 
     pub fn explain(&self, facts: &mut Facts) {
@@ -119,8 +136,8 @@ pub(super) fn hinted(updated_node: Option<Plan>, offered: ChildPushdownResult) -
 }
 
 impl DynamicFilter {
-    pub fn confirm(&self) {
-        self.confirmed.store(true, Ordering::Relaxed);
+    pub fn confirm(&self, producer: Producer) {
+        self.producer.get_or_init(|| producer);
     }
 
     fn stock(&self) -> Option<&DynamicFilterPhysicalExpr> {
@@ -139,11 +156,11 @@ impl DynamicFilter {
         self.stock().is_none_or(|filter| filter.wait_complete().now_or_never().is_some())
     }
 
-    fn predicate(&self) -> Predicate {
+    fn demands(&self) -> Demands {
         let keys = self.keys.lock().clone();
         if !keys.is_empty() {
             // Stock's lists of the same keys are slow to read.
-            Predicate::all(keys)
+            Demands { predicate: Predicate::all(keys), hints: Hints::default() }
         } else if self.is_complete() {
             self.complete.get_or_init(|| self.translate()).clone()
         } else {
@@ -151,17 +168,23 @@ impl DynamicFilter {
         }
     }
 
-    fn translate(&self) -> Predicate {
+    fn translate(&self) -> Demands {
         let snapshot = &self.rows.execution.snapshot;
         let current = self.stock().and_then(|filter| filter.current().ok());
-        let parts = current.iter().flat_map(split_conjunction).filter_map(|part| {
-            let part = self.on_table(part)?;
-            // Sorts and joins treat signed zeros differently from the comparisons that they hand down.
-            let is_float = |column: &Column| snapshot.format.schema.field(column.index()).data_type().is_floating();
-            let has_floats = collect_columns(&part).iter().any(is_float);
-            translate_filter(Scope::of(snapshot), &part).ok().filter(|_| !has_floats)
-        });
-        Predicate::all(parts)
+        // Sorts and joins treat signed zeros differently from the comparisons that they hand down.
+        let is_float = |column: &Column| snapshot.format.schema.field(column.index()).data_type().is_floating();
+        let parts = current.iter().flat_map(split_conjunction).filter_map(|part| self.on_table(part));
+        let (mut predicates, mut hints) = (Vec::new(), Vec::new());
+        for part in parts.filter(|part| !collect_columns(part).iter().any(is_float)) {
+            match translate_filter(Scope::of(snapshot), &part) {
+                Ok(predicate) => predicates.push(predicate),
+                Err(Refusal(why)) if self.producer.get() == Some(&Producer::Sort) && !is_volatile(&part) => {
+                    hints.extend(Leftover::new(part, why, &snapshot.format).map(Arc::new));
+                }
+                Err(_) => {}
+            }
+        }
+        Demands { predicate: Predicate::all(predicates), hints: hints.into() }
     }
 }
 

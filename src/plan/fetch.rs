@@ -1,23 +1,27 @@
 //! Reads the columns that stay in Parquet, for the chosen rows alone.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{BooleanBufferBuilder, RecordBatch};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, exec_err};
+use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::ParquetRowSelection;
 use datafusion::execution::TaskContext;
 use datafusion::parquet::arrow::arrow_reader::RowSelection;
+use datafusion::physical_expr::conjunction_opt;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::leftover::Leftover;
 use super::operator::Batches;
 use super::source::{FileReader, FileRows};
-use crate::table::{Format, Piece, StoredSegment};
+use crate::table::{Format, Origin, Piece, StoredSegment};
 
 #[derive(Clone)]
 pub(super) struct Fetcher {
-    files: FileReader,
-    unloaded: Vec<usize>,
+    files: Arc<FileReader>,
+    unloaded: Arc<[usize]>,
     /// For each column of the result, whether it is loaded.
     loaded: Arc<[bool]>,
     schema: SchemaRef,
@@ -32,36 +36,90 @@ pub(super) struct Fetching {
 impl Fetcher {
     pub fn new(files: &FileReader, format: &Format, columns: &[usize]) -> Result<Self> {
         Ok(Self {
-            files: files.clone(),
+            files: Arc::new(files.clone()),
             unloaded: columns.iter().copied().filter(|&column| !format.loaded[column]).collect(),
             loaded: columns.iter().map(|&column| format.loaded[column]).collect(),
             schema: Arc::new(format.schema.project(columns)?),
         })
     }
 
-    pub fn start(&self, segment: &StoredSegment, pieces: &[Piece], context: &Arc<TaskContext>) -> Fetching {
-        let rows: Vec<u32> = pieces.iter().flat_map(|piece| piece.rows.to_list()).collect();
-        let (mut rows, mut start, mut reads) = (&rows[..], 0, Vec::new());
-        for origin in &segment.origins {
-            let here =
-                rows.split_off(..rows.partition_point(|&row| (row as usize) < start + origin.rows)).unwrap_or_default();
-            if let (false, Some(FileRows(file_rows))) = (here.is_empty(), origin.file.extension()) {
-                let in_file = |row: u32| origin.first_row + (row as usize - start);
-                let runs = here.chunk_by(|a, b| a + 1 == *b).map(|run| in_file(run[0])..in_file(run[0]) + run.len());
-                reads.push(
-                    (*origin.file).clone().with_extension(ParquetRowSelection::new(
-                        RowSelection::from_consecutive_ranges(runs, *file_rows),
-                    )),
-                );
-            }
-            start += origin.rows;
+    /// Drops the rows that the files' own indexes rule out for `filters`.
+    pub async fn prune(
+        &self,
+        segment: &StoredSegment,
+        pieces: Vec<Piece>,
+        filters: &[&Arc<Leftover>],
+        context: &Arc<TaskContext>,
+    ) -> Vec<Piece> {
+        let useful = filters.iter().filter(|filter| filter.can_prune_files).map(|filter| Arc::clone(&filter.expr));
+        let Some(filter) = conjunction_opt(useful) else { return pieces };
+        let mut possible = Vec::new();
+        for Read { file, in_file, in_segment } in reads(segment, &pieces) {
+            let runs = self.files.possible_rows(file, Arc::clone(&filter), context).await;
+            possible.extend(moved(&runs.unwrap_or_else(|| vec![in_file.clone()]), &in_file, in_segment));
         }
-        let (this, context) = (self.clone(), Arc::clone(context));
-        let fetched = stream::iter(reads)
-            .map(move |file| this.files.read_unchanged(file, &this.unloaded, &context))
-            .try_flatten();
-        Fetching { fetcher: self.clone(), fetched: fetched.boxed() }
+        let within = |piece: Piece| {
+            let mut flags = BooleanBufferBuilder::new(piece.rows.count());
+            for run in piece.rows.runs() {
+                let start = flags.len();
+                for kept in moved(&possible, &run, start) {
+                    flags.append_n(kept.start - flags.len(), false);
+                    flags.append_n(kept.len(), true);
+                }
+                flags.append_n(start + run.len() - flags.len(), false);
+            }
+            let flags = flags.finish();
+            match flags.count_set_bits() {
+                0 => None,
+                count if count == flags.len() => Some(piece),
+                _ => Some(piece.retain(&flags)),
+            }
+        };
+        pieces.into_iter().filter_map(within).collect()
     }
+
+    pub fn start(&self, segment: &StoredSegment, pieces: &[Piece], context: &Arc<TaskContext>) -> Fetching {
+        let (this, context) = (self.clone(), Arc::clone(context));
+        let fetched = stream::iter(reads(segment, pieces)).then(move |read| {
+            let (this, context) = (this.clone(), Arc::clone(&context));
+            async move { this.files.read_unchanged(read.file, &this.unloaded, context).await }
+        });
+        Fetching { fetcher: self.clone(), fetched: fetched.try_flatten().boxed() }
+    }
+}
+
+/// The chosen rows of a segment that come from one stretch of a file.
+struct Read {
+    /// With those rows selected.
+    file: PartitionedFile,
+    /// The whole stretch, and where it starts in the segment.
+    in_file: Range<usize>,
+    in_segment: usize,
+}
+
+fn reads(segment: &StoredSegment, pieces: &[Piece]) -> Vec<Read> {
+    let chosen: Vec<_> = pieces.iter().flat_map(|piece| piece.rows.runs()).collect();
+    let mut end = 0;
+    let read = |origin: &Origin| {
+        let (in_segment, in_file) = (end, origin.first_row..origin.first_row + origin.rows);
+        end += origin.rows;
+        let mut runs = moved(&chosen, &(in_segment..end), in_file.start).peekable();
+        runs.peek()?;
+        let rows = RowSelection::from_consecutive_ranges(runs, origin.file.extension::<FileRows>()?.0);
+        Some(Read { file: (*origin.file).clone().with_extension(ParquetRowSelection::new(rows)), in_file, in_segment })
+    };
+    segment.origins.iter().filter_map(read).collect()
+}
+
+/// The parts of the ascending `runs` that lie in `window`, numbered as if it began at `start`.
+fn moved<'a>(
+    runs: &'a [Range<usize>],
+    window: &Range<usize>,
+    start: usize,
+) -> impl Iterator<Item = Range<usize>> + use<'a> {
+    let (low, high) = (window.start, window.end);
+    let inside = runs[runs.partition_point(|run| run.end <= low)..].iter().take_while(move |run| run.start < high);
+    inside.map(move |run| start + run.start.max(low) - low..start + run.end.min(high) - low)
 }
 
 impl Fetching {

@@ -11,6 +11,7 @@ use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
+use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 
 use super::fragments::Fragments;
 use super::remainder::with_fast_remainders;
@@ -25,12 +26,17 @@ const GUESSED_SHARE: f64 = 0.2;
 const MIN_SAMPLED_ROWS: usize = 1 << 17;
 const SAMPLED_LINES: usize = 4;
 
+/// Filters that a scan may apply, to spare reading other columns, but need not.
+pub(super) type Hints = Arc<[Arc<Leftover>]>;
+
 pub(super) struct Leftover {
     /// Over all of the table's columns.
     pub expr: Expression,
     pub why: String,
     /// Those that it reads, in order.
     pub columns: Vec<usize>,
+    /// Whether one of them stays in Parquet, and statistics or Bloom filters could rule out rows.
+    pub can_prune_files: bool,
     /// The same over `columns` alone, and their reader.
     narrowed: Expression,
     reader: BatchReader,
@@ -45,7 +51,13 @@ impl Leftover {
         let narrowed =
             substitute(&expr, |column| Arc::new(Column::new(format.schema.field(column).name(), position(column))))?;
         let (narrowed, reader) = (with_fast_remainders(narrowed)?, BatchReader::new(format, columns.clone())?);
-        Ok(Self { fragments: Fragments::of(&expr), expr, why, columns, narrowed, reader, share: OnceLock::new() })
+        let can_prune_files = columns.iter().any(|&column| !format.loaded[column])
+            && PruningPredicateBuilder::new()
+                .with_file_schema(Arc::clone(&format.schema))
+                .build(Arc::clone(&expr))
+                .is_some();
+        let (fragments, share) = (Fragments::of(&expr), OnceLock::new());
+        Ok(Self { fragments, expr, why, columns, can_prune_files, narrowed, reader, share })
     }
 
     /// A flag for each row of a batch of its columns.

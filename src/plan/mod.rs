@@ -12,6 +12,7 @@ mod dynamic;
 mod explain;
 mod fetch;
 mod filter;
+mod footers;
 mod fragments;
 mod input;
 mod join;

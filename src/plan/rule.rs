@@ -12,6 +12,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::aggregate::{BwdAggregateExec, Grouping};
 use super::dynamic::DynamicFilters;
+use super::footers::answer_from_footers;
 use super::input::Input;
 use super::join::{BwdJoinExec, Top};
 use super::operator::Plan;
@@ -53,7 +54,7 @@ fn fuse_aggregate(plan: &Plan) -> Option<Plan> {
     let last = aggregate
         .downcast_ref::<AggregateExec>()
         .filter(|last| matches!(last.mode(), AggregateMode::Final | AggregateMode::FinalPartitioned))?;
-    fuse_partial_aggregate(last.input(), plan)
+    answer_from_footers(last.input(), plan).or_else(|| fuse_partial_aggregate(last.input(), plan))
 }
 
 /// Stands for `plan`, which finishes the aggregate that `partial` begins, or is `partial` itself.

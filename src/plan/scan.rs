@@ -14,7 +14,7 @@ use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::{StreamExt, stream};
 
-use super::dynamic::{DynamicFilters, hinted};
+use super::dynamic::{Demands, DynamicFilters, hinted};
 use super::explain::Facts;
 use super::filter::Filter;
 use super::operator::{
@@ -107,20 +107,22 @@ impl BwdScanExec {
             rows = if self.dynamic.are_complete() { usize::MAX } else { rows.saturating_mul(4) };
             let stretch = Some(selection.take(rows)).filter(|stretch| !stretch.0.is_empty())?;
             let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
-            let predicate = filter.predicate.clone().and(self.dynamic.predicate());
-            Some(self.output.batches(&stretch.rebound(snapshot, &predicate), filter.selection.rows(), false, &context))
+            let Demands { predicate, hints } = self.dynamic.demands();
+            let predicate = filter.predicate.clone().and(predicate);
+            Some(self.output.batches(
+                &stretch.rebound(snapshot, &predicate),
+                hints,
+                filter.selection.rows(),
+                false,
+                &context,
+            ))
         });
         stream::iter(batches).flatten().boxed()
     }
 
     fn whole_statistics(&self) -> Statistics {
         let snapshot = &self.filter.execution.snapshot;
-        let columns = self
-            .output
-            .projection
-            .iter()
-            .map(|&column| column_statistics(snapshot, column).unwrap_or_default())
-            .collect();
+        let columns = self.output.projection.iter().map(|&column| column_statistics(snapshot, column)).collect();
         let whole = Statistics {
             num_rows: Precision::Exact(snapshot.rows),
             total_byte_size: Precision::Absent,
@@ -140,16 +142,18 @@ impl BwdScanExec {
 
 /// Bounds are left out: DataFusion carries them through casts that do not keep the order, and its
 /// interval arithmetic fails on some.
-fn column_statistics(snapshot: &Snapshot, column: usize) -> Option<ColumnStatistics> {
+fn column_statistics(snapshot: &Snapshot, column: usize) -> ColumnStatistics {
     let (summary, format) = (&snapshot.columns[column], &snapshot.format);
-    let Ok(domain) = summary.domain else {
-        let is_free_text = !format.off[column] && Layout::of(format.schema.field(column).data_type())? == Layout::Text;
-        return is_free_text
-            .then(|| ColumnStatistics::default().with_distinct_count(Precision::Inexact(snapshot.rows)));
+    let is_text = Layout::of(format.schema.field(column).data_type()) == Some(Layout::Text);
+    let distinct_count = match summary.domain {
+        Ok(domain) => Precision::Inexact(
+            domain.max_code.saturating_add(1).min((snapshot.rows - summary.null_count) as u64) as usize,
+        ),
+        Err(_) if is_text && !format.off[column] => Precision::Inexact(snapshot.rows),
+        Err(_) => Precision::Absent,
     };
-    let distinct = domain.max_code.saturating_add(1).min((snapshot.rows - summary.null_count) as u64);
-    let statistics = ColumnStatistics::new_unknown().with_null_count(Precision::Exact(summary.null_count));
-    Some(statistics.with_distinct_count(Precision::Inexact(distinct as usize)))
+    let null_count = if format.loaded[column] { Precision::Exact(summary.null_count) } else { Precision::Absent };
+    ColumnStatistics { null_count, distinct_count, ..ColumnStatistics::new_unknown() }
 }
 
 impl DisplayAs for BwdScanExec {
@@ -199,7 +203,9 @@ impl ExecutionPlan for BwdScanExec {
             .cloned()
             .unwrap_or_default();
         let batches = match self.dynamic.are_in_use() {
-            false => self.output.batches(&selection, self.filter.selection.rows_to_test(), false, &context),
+            false => {
+                self.output.batches(&selection, Arc::default(), self.filter.selection.rows_to_test(), false, &context)
+            }
             true => self.clone().following_dynamic_filters(selection, Arc::clone(&context)),
         };
         Ok(self.output.stream(batches, self.limit, self.has_filters(), partition, &context))

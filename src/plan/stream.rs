@@ -9,11 +9,11 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 
 use super::fetch::Fetcher;
 use super::filter::Filter;
-use super::leftover::Leftover;
+use super::leftover::{Hints, Leftover};
 use super::operator::{Batches, counted};
 use super::source::FileReader;
 use crate::column::Segment;
@@ -90,16 +90,17 @@ impl Output {
         Self::new(filter, projection, self.files.as_ref())
     }
 
-    /// The matching rows of `selection`, in order. `whole` and `few` are as in [`Execution::select`].
+    /// The matching rows of `selection`, in order, but for some that fail `hints`. `whole` and `few` are as in
+    /// [`Execution::select`].
     pub fn batches(
         self: &Arc<Self>,
         selection: &Selection,
+        hints: Hints,
         whole: usize,
         few: bool,
         context: &Arc<TaskContext>,
     ) -> Batches {
         let (this, context) = (Arc::clone(self), Arc::clone(context));
-        let batch_size = context.session_config().batch_size();
         // Fetching opens a file's pages once for all of a segment's rows.
         let together = self.fetcher.is_some();
         let columns = self.early_filters.iter().flat_map(|leftover| &leftover.columns).chain(self.reader.columns());
@@ -114,23 +115,31 @@ impl Output {
             }
             stream::iter(groups).map(Result::<_>::Ok)
         });
-        let batches =
-            yielding(groups.try_flatten()).map_ok(move |tasks| Arc::clone(&this).read(tasks, batch_size, &context));
+        let read = move |tasks| Arc::clone(&this).read(tasks, Arc::clone(&hints), Arc::clone(&context)).map(Ok);
+        let batches = yielding(groups.try_flatten()).and_then(read);
         let this = Arc::clone(self);
         yielding(batches.try_flatten()).map(move |batch| this.finish(batch?)).boxed()
     }
 
     /// The rows of some tasks of one segment.
-    fn read(self: Arc<Self>, tasks: Vec<Task>, batch_size: usize, context: &Arc<TaskContext>) -> Batches {
+    async fn read(self: Arc<Self>, tasks: Vec<Task>, hints: Hints, context: Arc<TaskContext>) -> Batches {
         let Execution { snapshot, metrics, .. } = &*self.execution;
         let segment = Arc::clone(&snapshot.segments[tasks[0].part.segment]);
-        let pieces: Vec<_> = tasks.iter().flat_map(|task| task.pieces(snapshot, metrics)).collect();
-        let fetching = self.fetcher.as_ref().map(|fetcher| fetcher.start(&segment, &pieces, context));
-        let this = Arc::clone(&self);
+        let mut pieces: Vec<_> = tasks.iter().flat_map(|task| task.pieces(snapshot, metrics)).collect();
+        let mut fetching = None;
+        if let Some(fetcher) = &self.fetcher {
+            let filters = Vec::from_iter(self.late_filters.iter().map(|(_, filter)| filter).chain(&*hints));
+            let rows = |pieces: &[Piece]| pieces.iter().map(|piece| piece.rows.count()).sum::<usize>();
+            let chosen = rows(&pieces);
+            pieces = fetcher.prune(&segment, pieces, &filters, &context).await;
+            metrics.pruned_rows.add(chosen - rows(&pieces));
+            fetching = Some(fetcher.start(&segment, &pieces, &context));
+        }
+        let (this, batch_size) = (Arc::clone(&self), context.session_config().batch_size());
         let batches =
             pieces.into_iter().flat_map(move |piece| piece.split(batch_size.max(TILE_ROWS / 4))).map(move |piece| {
                 let _timer = this.execution.metrics.output_time.timer();
-                this.decode(&segment.data, piece).map(|batches| stream::iter(batches).map(Ok))
+                this.decode(&segment.data, piece, &hints).map(|batches| stream::iter(batches).map(Ok))
             });
         let batches = stream::iter(batches).try_flatten().boxed();
         match fetching {
@@ -140,9 +149,15 @@ impl Output {
     }
 
     /// Leftover filters run one at a time, so that each sees only the survivors of the last.
-    fn decode(&self, segment: &Segment, mut piece: Piece) -> Result<Vec<RecordBatch>> {
-        for leftover in &self.early_filters {
-            let passing = leftover.passing(segment, &piece)?;
+    fn decode(&self, segment: &Segment, mut piece: Piece, hints: &[Arc<Leftover>]) -> Result<Vec<RecordBatch>> {
+        // A hint pays only if it spares other columns, and fetched rows must all find their loaded ones.
+        let spares = |hint: &&Arc<Leftover>| self.fetcher.is_none() && self.projection.len() > hint.columns.len();
+        for (index, leftover) in self.early_filters.iter().chain(hints.iter().filter(spares)).enumerate() {
+            let passing = match leftover.passing(segment, &piece) {
+                // It may fail on a row that never reaches its sort.
+                Err(_) if index >= self.early_filters.len() => continue,
+                passing => passing?,
+            };
             piece = piece.retain(&passing);
             if piece.rows.count() == 0 {
                 // Even without rows, a batch lets a dropped query end.

@@ -101,13 +101,13 @@ impl BwdTopKExec {
         let batches = stream::iter(candidates).flat_map(move |(selection, enough)| {
             let selection = selection.split(count).into_iter().nth(partition).unwrap_or_default();
             let mut missing = enough.unwrap_or(usize::MAX);
-            self.output.batches(&selection, whole, enough.is_none() && self.all_keys, &context).try_take_while(
-                move |batch| {
+            self.output
+                .batches(&selection, Arc::default(), whole, enough.is_none() && self.all_keys, &context)
+                .try_take_while(move |batch| {
                     let wanted = missing > 0;
                     missing = missing.saturating_sub(batch.num_rows());
                     future::ready(Ok(wanted))
-                },
-            )
+                })
         });
         Ok(batches.boxed())
     }

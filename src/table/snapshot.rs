@@ -75,6 +75,7 @@ pub(crate) struct StoredSegment {
     pub origins: Vec<Origin>,
     pub(super) replicas: RwLock<Vec<Arc<Replica>>>,
     host_bytes: Vec<usize>,
+    null_counts: Vec<usize>,
     _charge: Option<MemoryReservation>,
 }
 
@@ -86,6 +87,7 @@ impl StoredSegment {
         charge.iter().try_for_each(|charge| charge.try_grow(host_bytes.iter().sum()))?;
         Ok(Self {
             id: next_id(),
+            null_counts: data.columns.iter().map(Column::null_count).collect(),
             data: Arc::new(data),
             origins,
             replicas: RwLock::default(),
@@ -125,12 +127,12 @@ impl ColumnSummary {
         let (mut complete, mut domain) = (format.codecs[column].is_some(), None::<Encoding>);
         for segment in segments {
             summary.host_bytes += segment.host_bytes[column];
+            summary.null_count += segment.null_counts[column];
             let Column::Coded(coded) = &segment.data.columns[column] else {
                 complete = false;
                 continue;
             };
             summary.width = summary.width.max(coded.planes.width());
-            summary.null_count += coded.null_count;
             if complete && coded.null_count < segment.data.rows {
                 domain = domain.unwrap_or(coded.encoding).union(coded.encoding);
                 complete = domain.is_some();

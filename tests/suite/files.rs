@@ -168,3 +168,15 @@ async fn csv_reads_as_stock_reads_it() {
         assert_eq!(text(&context, "SELECT * FROM t WHERE id > 0").await, "1 Oslo; 2 Bern", "{content:?}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_column_in_both_the_files_and_their_folders_is_named() {
+    let (context, folder) = (session(on_cpu()), tempfile::tempdir().unwrap());
+    write(&context, "SELECT 1 AS v, 2020 AS y", folder.path().join("y=2020/0.parquet")).await;
+    let create = format!("CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{}/'", folder.path().display());
+    text(&context, &create).await;
+    assert_fails(&context, "SELECT * FROM bwd_decompose('t')", "two columns named y").await;
+    let remedy = "DROP TABLE t; SET datafusion.execution.listing_table_factory_infer_partitions = false";
+    let query = format!("{remedy}; {create}; SELECT * FROM bwd_decompose('t'); SELECT * FROM t");
+    assert_eq!(text(&context, &query).await, "1 2020");
+}

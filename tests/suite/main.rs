@@ -6,6 +6,7 @@ mod changes;
 mod datafusion_suite;
 mod devices;
 mod files;
+mod free_text;
 mod generator;
 mod joins;
 mod library;

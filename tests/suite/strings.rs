@@ -7,8 +7,9 @@ use crate::support::*;
 /// In no order, with NULLs. `other` equals `s` in a third of the rows.
 fn rows(prefix: &str, count: usize, data_type: &str) -> String {
     let string = |number: &str| format!("arrow_cast(concat('{prefix}', {number} * 7919 % 20011), '{data_type}')");
-    let (own, other) = (string("value"), string("(value + value % 3)"));
-    format!("SELECT value AS id, CASE WHEN value % 100 > 0 THEN {own} END AS s, {other} AS other FROM range({count})")
+    let [own, other, few] = ["value", "(value + value % 3)", "(value % 17)"].map(string);
+    let columns = format!("CASE WHEN value % 100 > 0 THEN {own} END AS s, {other} AS other, {few} AS few");
+    format!("SELECT value AS id, {columns} FROM range({count})")
 }
 
 async fn compare(ours: &SessionContext, stock: &SessionContext) {
@@ -19,6 +20,9 @@ async fn compare(ours: &SessionContext, stock: &SessionContext) {
         "SELECT count(*), sum(id) FROM t WHERE concat(s, '') <> 'm7'",
         "SELECT count(*), sum(id) FROM t WHERE s = other",
         "SELECT count(*), sum(id) FROM t WHERE s < other",
+        "SELECT count(*), sum(id) FROM t WHERE s >= few",
+        "SELECT count(*), sum(id) FROM t WHERE few > s",
+        "SELECT count(*), sum(id) FROM t WHERE few = s",
         "SELECT id % 3, min(s), max(s) FROM t WHERE id > 5000 GROUP BY 1 ORDER BY 1",
         "SELECT s, count(*) FROM t GROUP BY 1 ORDER BY 1",
         "SELECT s FROM t WHERE id > 5000 ORDER BY s LIMIT 5",

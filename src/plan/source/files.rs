@@ -8,7 +8,7 @@ use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::{DataFusionError, Result, exec_err};
+use datafusion::common::{DataFusionError, Result, exec_err, plan_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::execution::TaskContext;
 use datafusion::object_store::ObjectMeta;
@@ -44,6 +44,13 @@ fn versions(files: &[PartitionedFile]) -> impl Iterator<Item = &ObjectMeta> {
 impl Files {
     /// Also returns the table's rows, if known.
     pub async fn open(listing: Listing, session: &dyn Session) -> Result<(Self, Option<usize>)> {
+        let (schema, mut names) = (listing.table.schema(), HashSet::new());
+        if let Some(name) = schema.fields().iter().map(|field| field.name()).find(|name| !names.insert(*name)) {
+            return plan_err!(
+                "it has two columns named {name}. If that is both in its files and in their folders' names, \
+                 SET datafusion.execution.listing_table_factory_infer_partitions = false and create it again"
+            );
+        }
         let first_file = listing.files(session).await?.into_iter().next();
         let (reader, rows) = FileReader::new(&listing, first_file, session).await?;
         Ok((Self { listing, reader, loaded: Mutex::default() }, rows))
@@ -159,7 +166,7 @@ impl Files {
                 self.reader.clone(),
                 Loader::new(format, peers),
                 share,
-                format.loaded_columns(),
+                Arc::clone(format),
                 Arc::clone(&context),
                 Arc::clone(tracker),
             ))
@@ -192,12 +199,19 @@ async fn load_share(
     reader: FileReader,
     mut loader: Loader,
     files: Vec<PartitionedFile>,
-    columns: Vec<usize>,
+    format: Arc<Format>,
     context: Arc<TaskContext>,
     tracker: Arc<Tracker>,
 ) -> Result<Vec<StoredSegment>> {
+    let columns = format.loaded_columns();
     for file in files {
-        let mut origin = Origin { file: Arc::new(file.clone()), first_row: 0, rows: 0 };
+        let mut described = file.clone();
+        if format.loaded.contains(&false)
+            && let Some(statistics) = reader.statistics(&file, &context).await
+        {
+            described = described.with_extension(statistics);
+        }
+        let mut origin = Origin { file: Arc::new(described), first_row: 0, rows: 0 };
         let mut batches = reader.read(file, &columns, &context)?;
         while let Some(batch) = batches.try_next().await? {
             let rows = batch.num_rows();

@@ -12,4 +12,4 @@ pub(super) use listing::Listing;
 pub(super) use memory::{LateRows, load_stream};
 pub(super) use progress::Tracker;
 pub use progress::{LoadObserver, LoadProgress};
-pub(super) use reader::{FileReader, FileRows};
+pub(super) use reader::{FileReader, FileRows, FileStatistics};

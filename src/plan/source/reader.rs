@@ -1,9 +1,11 @@
 //! Reads a listing table's files one by one, through DataFusion's own readers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::{Result, exec_datafusion_err, exec_err, internal_datafusion_err};
+use datafusion::common::cast::as_int64_array;
+use datafusion::common::{Result, Statistics, exec_datafusion_err, exec_err, internal_datafusion_err};
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::CachedParquetFileReaderFactory;
@@ -12,17 +14,26 @@ use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanC
 use datafusion::datasource::source::{DataSource, DataSourceExec};
 use datafusion::datasource::table_schema::TableSchemaBuilder;
 use datafusion::execution::TaskContext;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::functions::core::file_row_index;
 use datafusion::object_store::{ObjectMeta, ObjectStoreExt};
-use datafusion::parquet::file::metadata::PageIndexPolicy;
+use datafusion::parquet::file::metadata::{PageIndexPolicy, ParquetMetaData};
+use datafusion::physical_expr::ScalarFunctionExpr;
+use datafusion::physical_expr::projection::{ProjectionExpr, ProjectionExprs};
 use datafusion::physical_plan::ExecutionPlan;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt};
 
 use super::Listing;
 use super::exact::ExactRanges;
+use crate::cpu::runs_of;
 use crate::plan::operator::Batches;
+use crate::plan::translate::Expression;
 
 /// Attached to a loaded file: how many rows it has.
 pub(in crate::plan) struct FileRows(pub usize);
+
+/// Attached to a loaded file that keeps some columns: what its footer says.
+pub(in crate::plan) struct FileStatistics(pub Statistics);
 
 #[derive(Clone)]
 pub(in crate::plan) struct FileReader {
@@ -91,13 +102,13 @@ impl FileReader {
         Ok(groups.into_iter().map(FileGroup::into_inner).collect())
     }
 
-    fn name_of(&self, file: &PartitionedFile) -> String {
-        format!("{}{}", self.template.object_store_url, file.path())
+    fn name_of(&self, file: &ObjectMeta) -> String {
+        format!("{}{}", self.template.object_store_url, file.location)
     }
 
     /// Errors name the file.
     pub fn read(&self, file: PartitionedFile, columns: &[usize], context: &Arc<TaskContext>) -> Result<Batches> {
-        let path = self.name_of(&file);
+        let path = self.name_of(&file.object_meta);
         let config = FileScanConfigBuilder::from(self.template.clone())
             .with_file(file)
             .with_projection_indices(Some(columns.to_vec()))?;
@@ -105,36 +116,85 @@ impl FileReader {
         Ok(batches.map_err(move |error| error.context(format!("cannot read the file {path}"))).boxed())
     }
 
-    /// As [`Self::read`] for some rows of a Parquet file, but fails before it yields a row of any other version of the file.
-    pub fn read_unchanged(
+    async fn footer(
         &self,
+        file: &PartitionedFile,
+        index: PageIndexPolicy,
+        runtime: &RuntimeEnv,
+    ) -> Result<Arc<ParquetMetaData>> {
+        let store = ExactRanges(runtime.object_store(&self.template.object_store_url)?);
+        DFParquetMetadata::new(&store, &file.object_meta)
+            .with_file_metadata_cache(Some(runtime.cache_manager.get_file_metadata_cache()))
+            .with_page_index_policy(Some(index))
+            .fetch_metadata()
+            .await
+    }
+
+    /// What a Parquet file's footer says of its columns, if the session collects that.
+    pub async fn statistics(&self, file: &PartitionedFile, context: &TaskContext) -> Option<FileStatistics> {
+        context.session_config().collect_statistics().then_some(())?;
+        let footer = self.footer(file, PageIndexPolicy::Skip, &context.runtime_env()).await.ok()?;
+        DFParquetMetadata::statistics_from_parquet_metadata(&footer, self.template.file_schema())
+            .ok()
+            .map(FileStatistics)
+    }
+
+    async fn check_unchanged(&self, version: &ObjectMeta, context: &TaskContext) -> Result<()> {
+        match context.runtime_env().object_store(&self.template.object_store_url)?.head(&version.location).await {
+            Ok(now) if same_version(&now, version) => Ok(()),
+            _ => exec_err!(
+                "the file {} changed while the query was reading it; run the query again",
+                self.name_of(version)
+            ),
+        }
+    }
+
+    /// As [`Self::read`] for some rows of a Parquet file, but fails before it yields a row of any other version of the file.
+    pub async fn read_unchanged(
+        self: Arc<Self>,
         file: PartitionedFile,
         columns: &[usize],
-        context: &Arc<TaskContext>,
+        context: Arc<TaskContext>,
     ) -> Result<Batches> {
-        let (store, version) =
-            (context.runtime_env().object_store(&self.template.object_store_url)?, Arc::new(file.object_meta.clone()));
-        let name = self.name_of(&file);
-        let (rows, footers) =
-            (self.read(file, columns, context)?, context.runtime_env().cache_manager.get_file_metadata_cache());
-        let indexed = (ExactRanges(Arc::clone(&store)), Arc::clone(&version));
-        let rows = stream::once(async move {
-            // Without a predicate DataFusion leaves the page index unread, and then reads whole column
-            // chunks. It does use an index that is in its cache. A file without one is still read.
-            let footer = DFParquetMetadata::new(&indexed.0, &indexed.1).with_file_metadata_cache(Some(footers));
-            let _ = footer.with_page_index_policy(Some(PageIndexPolicy::Optional)).fetch_metadata().await;
-            rows
-        });
-        let batches = rows.flatten().then(move |batch| {
-            let (store, version, name) = (Arc::clone(&store), Arc::clone(&version), name.clone());
-            async move {
-                match store.head(&version.location).await {
-                    Ok(now) if same_version(&now, &version) => batch,
-                    _ => exec_err!("the file {name} changed while the query was reading it; run the query again"),
-                }
-            }
+        // Without a predicate DataFusion leaves the page index unread, and then reads whole column
+        // chunks. It does use an index that is in its cache. A file without one is still read.
+        _ = self.footer(&file, PageIndexPolicy::Optional, &context.runtime_env()).await;
+        let version = Arc::new(file.object_meta.clone());
+        let batches = self.read(file, columns, &context)?.then(move |batch| {
+            let (this, version, context) = (Arc::clone(&self), Arc::clone(&version), Arc::clone(&context));
+            async move { this.check_unchanged(&version, &context).await.and(batch) }
         });
         Ok(batches.boxed())
+    }
+
+    /// The selected rows of a Parquet file that its statistics, page index and Bloom filters do not rule out for
+    /// `filter`, in order. No column is read. `None` where that cannot be told.
+    pub async fn possible_rows(
+        &self,
+        file: PartitionedFile,
+        filter: Expression,
+        context: &Arc<TaskContext>,
+    ) -> Option<Vec<Range<usize>>> {
+        let footer = self.footer(&file, PageIndexPolicy::Optional, &context.runtime_env()).await.ok()?;
+        // The reader finds a row's number from these, which not every writer fills in.
+        let mut ordinals = footer.row_groups().iter().map(|group| group.ordinal().map(i64::from)).zip(0..);
+        ordinals.all(|(ordinal, place)| ordinal == Some(place)).then_some(())?;
+
+        let source = self.template.file_source.downcast_ref::<ParquetSource>()?;
+        let source = source.with_predicate(filter).with_pushdown_filters(false);
+        let version = file.object_meta.clone();
+        let config = FileScanConfigBuilder::from(self.template.clone()).with_source(Arc::new(source)).with_file(file);
+        let options = Arc::clone(context.session_config().options());
+        let number =
+            ScalarFunctionExpr::try_new(file_row_index(), Vec::new(), self.template.file_schema(), options).ok()?;
+        let numbers = ProjectionExprs::new([ProjectionExpr::new(Arc::new(number), "row")]);
+        let scan = DataSourceExec::new(config.build().try_swapping_with_projection(&numbers).ok()??);
+        let (mut batches, mut runs) = (scan.execute(0, Arc::clone(context)).ok()?, Vec::new());
+        while let Some(batch) = batches.try_next().await.ok()? {
+            runs.extend(runs_of(as_int64_array(batch.column(0)).ok()?.values(), |row| row as usize));
+        }
+        self.check_unchanged(&version, context).await.ok()?;
+        runs.is_sorted_by_key(|run| run.start).then_some(runs)
     }
 }
 

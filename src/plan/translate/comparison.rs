@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::array::{ArrayRef, AsArray};
 use datafusion::arrow::compute::{cast, concat};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
@@ -16,6 +17,8 @@ use crate::program::{Comparison, Operand, Predicate};
 
 /// The keys of -0.0 and +0.0, which comparison operators take as equal. IN does not.
 const ZEROS: [i128; 2] = [-1, 0];
+/// Among more strings than this, hashing finds an equal one faster than searching does.
+const MAX_SEARCHED_STRINGS: usize = 64;
 
 /// The key of a literal that `side` is compared with. `None` for NULL.
 fn literal_key(side: &Monotone, value: &ScalarValue) -> Translated<Option<i128>> {
@@ -28,6 +31,22 @@ fn literal_key(side: &Monotone, value: &ScalarValue) -> Translated<Option<i128>>
         Some(key) if value.data_type() == side.data_type => Ok(Some(key)),
         _ => refuse("its literal has another type than its column"),
     }
+}
+
+/// Numbers that compare like the strings, from one array of views to the other.
+fn common_numbers(left: &ArrayRef, right: &ArrayRef, numbering: Numbering) -> Translated<(Vec<u32>, Vec<u32>)> {
+    if left.len() < right.len() {
+        return common_numbers(right, left, numbering).map(|(right, left)| (left, right));
+    } else if numbering == Numbering::Any && right.len() > MAX_SEARCHED_STRINGS {
+        let (mut numbers, _) = ordinals(&concat(&[left, right])?, numbering)?;
+        let right = numbers.split_off(left.len());
+        return Ok((numbers, right));
+    }
+    // Only the fewer strings are sorted. They get the odd numbers, and the gaps between them the even.
+    let (places, sorted) = ordinals(right, Numbering::Ascending)?;
+    let sorted: Vec<_> = sorted.as_string_view().iter().collect();
+    let number = |string| sorted.binary_search(&string).map_or_else(|gap| 2 * gap, |place| 2 * place + 1) as u32;
+    Ok((left.as_string_view().iter().map(number).collect(), places.iter().map(|place| 2 * place + 1).collect()))
 }
 
 impl Scope<'_> {
@@ -157,14 +176,13 @@ impl Scope<'_> {
             Ok((column, cast(&values.slice(0, ranks), &DataType::Utf8View)?))
         };
         let (left, right) = (strings(sides[0])?, strings(sides[1])?);
-        let (numbers, _) = ordinals(&concat(&[&left.1, &right.1])?, numbering)?;
-        let tables = numbers.split_at(left.1.len());
+        let tables = common_numbers(&left.1, &right.1, numbering)?;
         Ok([(left.0, tables.0), (right.0, tables.1)].map(|(column, table)| Operand {
             column,
             scale: 1,
             offset: 0,
             keys: None,
-            table: Some(table.to_vec().into()),
+            table: Some(table.into()),
         }))
     }
 }
