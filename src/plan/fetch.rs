@@ -82,7 +82,7 @@ impl Fetcher {
         let (this, context) = (self.clone(), Arc::clone(context));
         let fetched = stream::iter(reads(segment, pieces)).then(move |read| {
             let (this, context) = (this.clone(), Arc::clone(&context));
-            async move { this.files.read_unchanged(read.file, &this.unloaded, context).await }
+            async move { this.files.read_unchanged(read.file, &this.unloaded, &context).await }
         });
         Fetching { fetcher: self.clone(), fetched: fetched.try_flatten().boxed() }
     }

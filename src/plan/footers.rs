@@ -10,7 +10,7 @@ use datafusion::physical_plan::aggregates::AggregateExec;
 
 use super::input::Input;
 use super::operator::Plan;
-use super::source::FileStatistics;
+use super::source::Footer;
 use crate::table::Snapshot;
 
 /// Stands for `plan`, which finishes the aggregate that `partial` begins.
@@ -43,7 +43,7 @@ pub(super) fn answer_from_footers(partial: &Plan, plan: &Plan) -> Option<Plan> {
 fn merged_footers(snapshot: &Snapshot, columns: &[usize]) -> Option<Statistics> {
     let files = snapshot.segments.iter().flat_map(|segment| &segment.origins).filter(|origin| origin.first_row == 0);
     let footers = files.map(|origin| {
-        let FileStatistics(footer) = origin.file.extension()?;
+        let footer = origin.file.extension::<Footer>()?.statistics.as_ref()?;
         let column_statistics = columns.iter().map(|&column| footer.column_statistics.get(column).cloned());
         Some(Statistics { column_statistics: column_statistics.collect::<Option<_>>()?, ..*footer })
     });

@@ -20,6 +20,7 @@ use super::filter::Filter;
 use super::operator::{
     Batches, PARTITION_ROWS, debug_by_name, estimated_bytes, leaf_methods, partitions_for, properties,
 };
+use super::row_groups;
 use super::stream::Output;
 use super::translate::Expression;
 use crate::column::Layout;
@@ -105,8 +106,13 @@ impl BwdScanExec {
         let mut rows = TILE_ROWS / 4;
         let batches = std::iter::from_fn(move || {
             rows = if self.dynamic.are_complete() { usize::MAX } else { rows.saturating_mul(4) };
-            let stretch = Some(selection.take(rows)).filter(|stretch| !stretch.0.is_empty())?;
             let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
+            let stretch = if self.output.fetches() {
+                row_groups::take(snapshot, &mut selection, rows)
+            } else {
+                selection.take(rows)
+            };
+            stretch.0.first()?;
             let Demands { predicate, hints } = self.dynamic.demands();
             let predicate = filter.predicate.clone().and(predicate);
             Some(self.output.batches(
@@ -196,12 +202,11 @@ impl ExecutionPlan for BwdScanExec {
             return internal_err!("BwdScanExec has no partition {partition}");
         }
         self.filter.begin()?;
-        let selection = self
-            .partitions
-            .get_or_init(|| self.filter.selection.split(count))
-            .get(partition)
-            .cloned()
-            .unwrap_or_default();
+        let split = || match self.output.fetches() {
+            true => row_groups::split(&self.filter.execution.snapshot, &self.filter.selection, count),
+            false => self.filter.selection.split(count),
+        };
+        let selection = self.partitions.get_or_init(split).get(partition).cloned().unwrap_or_default();
         let batches = match self.dynamic.are_in_use() {
             false => {
                 self.output.batches(&selection, Arc::default(), self.filter.selection.rows_to_test(), false, &context)

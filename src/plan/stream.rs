@@ -90,6 +90,10 @@ impl Output {
         Self::new(filter, projection, self.files.as_ref())
     }
 
+    pub fn fetches(&self) -> bool {
+        self.fetcher.is_some()
+    }
+
     /// The matching rows of `selection`, in order, but for some that fail `hints`. `whole` and `few` are as in
     /// [`Execution::select`].
     pub fn batches(
@@ -102,7 +106,7 @@ impl Output {
     ) -> Batches {
         let (this, context) = (Arc::clone(self), Arc::clone(context));
         // Fetching opens a file's pages once for all of a segment's rows.
-        let together = self.fetcher.is_some();
+        let together = self.fetches();
         let columns = self.early_filters.iter().flat_map(|leftover| &leftover.columns).chain(self.reader.columns());
         let columns = Vec::from_iter(columns.copied());
         let groups = self.execution.select(selection, whole, &columns, few).map_ok(move |tasks| {
@@ -151,7 +155,7 @@ impl Output {
     /// Leftover filters run one at a time, so that each sees only the survivors of the last.
     fn decode(&self, segment: &Segment, mut piece: Piece, hints: &[Arc<Leftover>]) -> Result<Vec<RecordBatch>> {
         // A hint pays only if it spares other columns, and fetched rows must all find their loaded ones.
-        let spares = |hint: &&Arc<Leftover>| self.fetcher.is_none() && self.projection.len() > hint.columns.len();
+        let spares = |hint: &&Arc<Leftover>| !self.fetches() && self.projection.len() > hint.columns.len();
         for (index, leftover) in self.early_filters.iter().chain(hints.iter().filter(spares)).enumerate() {
             let passing = match leftover.passing(segment, &piece) {
                 // It may fail on a row that never reaches its sort.

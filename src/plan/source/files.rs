@@ -207,9 +207,9 @@ async fn load_share(
     for file in files {
         let mut described = file.clone();
         if format.loaded.contains(&false)
-            && let Some(statistics) = reader.statistics(&file, &context).await
+            && let Some(footer) = reader.footer(&file, &context).await
         {
-            described = described.with_extension(statistics);
+            described = described.with_extension(footer);
         }
         let mut origin = Origin { file: Arc::new(described), first_row: 0, rows: 0 };
         let mut batches = reader.read(file, &columns, &context)?;
