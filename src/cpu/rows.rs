@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use datafusion::arrow::array::BooleanBufferBuilder;
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::util::bit_chunk_iterator::BitChunks;
 use datafusion::arrow::util::bit_iterator::BitSliceIterator;
@@ -170,6 +171,23 @@ impl Rows {
         };
         let (first, bytes) = (mask.first_line * LINE_ROWS, bytemuck::cast_slice(&mask.lines));
         BitSliceIterator::new(bytes, 0, 8 * bytes.len()).map(|(start, end)| first + start..first + end).collect()
+    }
+
+    /// As [`Self::runs`], but a mask's stretches are of whole lines, and so far fewer.
+    pub fn cover(&self) -> Vec<Range<usize>> {
+        let Self::Masked(mask) = self else { return self.runs() };
+        let lines = Vec::from_iter(mask.occupied_lines().map(|(index, _)| index));
+        runs_of(&lines, |index| index).map(|run| run.start * LINE_ROWS..run.end * LINE_ROWS).collect()
+    }
+
+    /// Adds a flag for each row of [`Self::cover`], set where it is one of these.
+    pub fn flag_in_cover(&self, flags: &mut BooleanBufferBuilder) {
+        match self {
+            Self::Listed(list) => flags.append_n(list.len(), true),
+            Self::Masked(mask) => mask
+                .occupied_lines()
+                .for_each(|(_, line)| flags.append_packed_range(0..LINE_ROWS, bytemuck::bytes_of(line))),
+        }
     }
 
     /// Keeps the rows whose flags are set.

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{BooleanBufferBuilder, RecordBatch};
+use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, exec_err};
 use datafusion::datasource::listing::PartitionedFile;
@@ -59,6 +60,13 @@ impl Fetcher {
             possible.extend(moved(&runs.unwrap_or_else(|| vec![in_file.clone()]), &in_file, in_segment));
         }
         let within = |piece: Piece| {
+            let is_whole = |run: &Range<usize>| {
+                moved(&possible, run, 0).map(|part| part.len()).sum::<usize>()
+                    == run.len().min(segment.data.rows - run.start)
+            };
+            if piece.rows.cover().iter().all(is_whole) {
+                return Some(piece);
+            }
             let mut flags = BooleanBufferBuilder::new(piece.rows.count());
             for run in piece.rows.runs() {
                 let start = flags.len();
@@ -69,11 +77,7 @@ impl Fetcher {
                 flags.append_n(start + run.len() - flags.len(), false);
             }
             let flags = flags.finish();
-            match flags.count_set_bits() {
-                0 => None,
-                count if count == flags.len() => Some(piece),
-                _ => Some(piece.retain(&flags)),
-            }
+            flags.has_true().then(|| piece.retain(&flags))
         };
         pieces.into_iter().filter_map(within).collect()
     }
@@ -84,13 +88,24 @@ impl Fetcher {
             let (this, context) = (this.clone(), Arc::clone(&context));
             async move { this.files.read_unchanged(read.file, &this.unloaded, &context).await }
         });
-        Fetching { fetcher: self.clone(), fetched: fetched.try_flatten().boxed() }
+        let mut flags = BooleanBufferBuilder::new(0);
+        pieces.iter().for_each(|piece| piece.rows.flag_in_cover(&mut flags));
+        let (flags, mut done) = (flags.finish(), 0);
+        let chosen = fetched.try_flatten().map(move |batch| {
+            let batch = batch?;
+            done += batch.num_rows();
+            if done > flags.len() {
+                return exec_err!("a Parquet file has more rows than when it was decomposed");
+            }
+            Ok(filter_record_batch(&batch, &flags.slice(done - batch.num_rows(), batch.num_rows()).into())?)
+        });
+        Fetching { fetcher: self.clone(), fetched: chosen.boxed() }
     }
 }
 
 /// The chosen rows of a segment that come from one stretch of a file.
 struct Read {
-    /// With those rows selected.
+    /// With the cover of those rows selected. Parquet is slow to pick many short runs.
     file: PartitionedFile,
     /// The whole stretch, and where it starts in the segment.
     in_file: Range<usize>,
@@ -98,7 +113,7 @@ struct Read {
 }
 
 fn reads(segment: &StoredSegment, pieces: &[Piece]) -> Vec<Read> {
-    let chosen: Vec<_> = pieces.iter().flat_map(|piece| piece.rows.runs()).collect();
+    let chosen: Vec<_> = pieces.iter().flat_map(|piece| piece.rows.cover()).collect();
     let mut end = 0;
     let read = |origin: &Origin| {
         let (in_segment, in_file) = (end, origin.first_row..origin.first_row + origin.rows);

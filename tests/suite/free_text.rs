@@ -47,6 +47,12 @@ async fn the_files_indexes_spare_fetching_rows() {
         assert_eq!(found.text(), text(&stock, &query).await, "{query}");
         assert!(found.metric("pruned_rows") > 20 * share, "{query}: {}", found.explain());
     }
+    for filter in ["k < 500", "k < 50 AND hash > '1'", "(v < 100 OR v BETWEEN 29000 AND 31000 OR v > 89000) AND k > 9"]
+    {
+        let query =
+            format!("SELECT count(note), count(*) FILTER (WHERE hash = md5(CAST(v AS TEXT))) FROM t WHERE {filter}");
+        assert_eq!(text(&ours, &query).await, text(&stock, &query).await, "{query}");
+    }
     text(&ours, "SET datafusion.execution.target_partitions = 1; SET datafusion.execution.batch_size = 1000").await;
     for order in ["note", "note DESC, v", "hash"] {
         let query = format!("SELECT * FROM t ORDER BY {order} LIMIT 20");
