@@ -103,7 +103,7 @@ impl BwdScanExec {
     /// Reads the dynamic filters when first polled and, while they may change, again before each further stretch of rows.
     fn following_dynamic_filters(self, mut selection: Selection, context: Arc<TaskContext>) -> Batches {
         // A sort's filter improves quickly at first, and then ever more slowly.
-        let mut rows = TILE_ROWS / 4;
+        let mut rows = TILE_ROWS / 16;
         let batches = std::iter::from_fn(move || {
             rows = if self.dynamic.are_complete() { usize::MAX } else { rows.saturating_mul(4) };
             let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
