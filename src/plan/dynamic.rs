@@ -113,6 +113,11 @@ impl DynamicFilters {
         self.confirmed().next().is_some()
     }
 
+    /// Whether any is not a sort's, which improves only once the sort is given the few rows that pass.
+    pub fn let_rows_wait(&self) -> bool {
+        self.confirmed().any(|filter| filter.producer.get() != Some(&Producer::Sort))
+    }
+
     /// Whether they will not change any more.
     pub fn are_complete(&self) -> bool {
         self.confirmed().all(|filter| filter.is_complete())

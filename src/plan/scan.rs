@@ -213,7 +213,8 @@ impl ExecutionPlan for BwdScanExec {
             }
             true => self.clone().following_dynamic_filters(selection, Arc::clone(&context)),
         };
-        Ok(self.output.stream(batches, self.limit, self.has_filters(), partition, &context))
+        let join = !self.filter.is_empty() || self.dynamic.let_rows_wait();
+        Ok(self.output.stream(batches, self.limit, join, partition, &context))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

@@ -33,6 +33,12 @@ fn literal_key(side: &Monotone, value: &ScalarValue) -> Translated<Option<i128>>
     }
 }
 
+/// Each string after its first four bytes as a number, which decides most comparisons.
+fn with_prefixes(strings: &ArrayRef) -> impl Iterator<Item = (u32, Option<&str>)> {
+    let strings = strings.as_string_view();
+    strings.views().iter().map(|view| ((view >> 32) as u32).swap_bytes()).zip(strings)
+}
+
 /// Numbers that compare like the strings, from one array of views to the other.
 fn common_numbers(left: &ArrayRef, right: &ArrayRef, numbering: Numbering) -> Translated<(Vec<u32>, Vec<u32>)> {
     if left.len() < right.len() {
@@ -44,9 +50,9 @@ fn common_numbers(left: &ArrayRef, right: &ArrayRef, numbering: Numbering) -> Tr
     }
     // Only the fewer strings are sorted. They get the odd numbers, and the gaps between them the even.
     let (places, sorted) = ordinals(right, Numbering::Ascending)?;
-    let sorted: Vec<_> = sorted.as_string_view().iter().collect();
+    let sorted: Vec<_> = with_prefixes(&sorted).collect();
     let number = |string| sorted.binary_search(&string).map_or_else(|gap| 2 * gap, |place| 2 * place + 1) as u32;
-    Ok((left.as_string_view().iter().map(number).collect(), places.iter().map(|place| 2 * place + 1).collect()))
+    Ok((with_prefixes(left).map(number).collect(), places.iter().map(|place| 2 * place + 1).collect()))
 }
 
 impl Scope<'_> {
