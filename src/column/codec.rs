@@ -203,12 +203,13 @@ impl Codec {
     /// The string of each code in turn, never as an Arrow dictionary. `None` where the column lacks those.
     pub fn strings(&self, encoding: &Encoding) -> Result<Option<ArrayRef>, ArrowError> {
         let values = self.dictionary.as_ref().map(Dictionary::values).transpose()?;
+        let values = values.as_ref().map(|strings| &strings.array);
         let Some(values) = values.filter(|values| encoding.max_key() < values.len() as i128) else { return Ok(None) };
         if encoding.step == 1 {
             return Ok(Some(values.slice(encoding.base as usize, encoding.max_code as usize + 1)));
         }
         let numbers = UInt16Array::from_iter_values((0..=encoding.max_code).map(|code| encoding.key(code) as u16));
-        take(&values, &numbers, None).map(Some)
+        take(values, &numbers, None).map(Some)
     }
 
     /// The codes of [`Self::strings`], in the order of those.

@@ -8,7 +8,7 @@ use datafusion::arrow::array::{
     ArrayData, ArrayRef, BooleanArray, DictionaryArray, UInt16Array, make_array, new_null_array,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, MutableBuffer, NullBuffer};
-use datafusion::arrow::compute::{cast, take};
+use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, i256};
 use datafusion::arrow::error::ArrowError;
 use fearless_simd::{Simd, dispatch};
@@ -113,11 +113,11 @@ impl<'a> Decoder<'a> {
         let Codec { data_type, dictionary, .. } = self.codec;
         let Some(dictionary) = dictionary else { return self.values.finish(data_type, nulls) };
         let (numbers, strings) = (UInt16Array::new(self.values.bytes.into(), nulls), dictionary.values()?);
-        if strings.is_empty() {
+        if strings.array.is_empty() {
             return Ok(new_null_array(data_type, numbers.len()));
         }
-        let DataType::Dictionary(key, _) = data_type else { return take(&strings, &numbers, None) };
-        let mut keyed = DictionaryArray::try_new(numbers, strings)?;
+        let DataType::Dictionary(key, _) = data_type else { return strings.take(&numbers) };
+        let mut keyed = DictionaryArray::try_new(numbers, Arc::clone(&strings.array))?;
         // A cast above us converts unused values too, so they are dropped. With narrow keys, though,
         // batches must share their values, or joining them could overflow the keys.
         if key.primitive_width() > Some(2) {

@@ -7,12 +7,14 @@ use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayAccessor, ArrayRef, AsArray, StringArray, UInt16Array};
+use datafusion::arrow::array::{Array, ArrayAccessor, AsArray, StringArray, UInt16Array};
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, UInt16Type};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::{HashMap, HashSet};
 use parking_lot::{Mutex, RwLock};
+
+use super::strings::Strings;
 
 /// More distinct strings than this are free text, which gains nothing from codes.
 const MAX_STRINGS: usize = 1 << 16;
@@ -36,7 +38,7 @@ pub(super) struct Dictionary {
     /// Not for an Arrow dictionary, whose users see the order of its values.
     sorts_new_strings: bool,
     entries: RwLock<Entries>,
-    values: Mutex<Option<ArrayRef>>,
+    values: Mutex<Option<Arc<Strings>>>,
     ascending: Mutex<Vec<u16>>,
 }
 
@@ -122,13 +124,13 @@ impl Dictionary {
     }
 
     /// The strings by number.
-    pub fn values(&self) -> Result<ArrayRef, ArrowError> {
+    pub fn values(&self) -> Result<Arc<Strings>, ArrowError> {
         let (entries, mut cached) = (self.entries.read(), self.values.lock());
-        if let Some(values) = cached.as_ref().filter(|values| values.len() == entries.strings.len()) {
+        if let Some(values) = cached.as_ref().filter(|values| values.array.len() == entries.strings.len()) {
             return Ok(Arc::clone(values));
         }
         let values = cast(&StringArray::from_iter_values(&entries.strings), &self.value_type)?;
-        Ok(Arc::clone(cached.insert(values)))
+        Ok(Arc::clone(cached.insert(Arc::new(Strings::new(values)))))
     }
 
     /// The numbers, in the order of their strings.
@@ -213,7 +215,7 @@ mod tests {
                 let batch = (0..rng.random_range(0..150)).map(|_| text(rng.random_range(0..600)));
                 dictionary.intern(&StringArray::from_iter_values(batch.collect::<Vec<_>>())).unwrap();
             }
-            let (values, bound) = (dictionary.values().unwrap(), text(rng.random_range(0..700)));
+            let (values, bound) = (dictionary.values().unwrap().array.clone(), text(rng.random_range(0..700)));
             for order in [Ordering::Less, Ordering::Equal, Ordering::Greater] {
                 let Some(found) = dictionary.search(&bound, |other| other == order) else { continue };
                 let expected = (0..values.len()).filter(|&at| values.as_string::<i32>().value(at).cmp(&bound) == order);
@@ -229,6 +231,6 @@ mod tests {
         let column: DictionaryArray<UInt16Type> = ["d", "b", "d", "c"].into_iter().collect();
         let dictionary = Dictionary::new(column.data_type());
         assert_eq!(dictionary.intern(&column).as_ref(), Some(column.keys()));
-        assert_eq!(&dictionary.values().unwrap(), column.values());
+        assert_eq!(&dictionary.values().unwrap().array, column.values());
     }
 }

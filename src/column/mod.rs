@@ -14,6 +14,7 @@ mod encoding;
 mod planes;
 mod segment;
 mod storage;
+mod strings;
 mod transpose;
 
 use std::sync::LazyLock;

@@ -27,6 +27,12 @@ impl Line {
         Self(std::array::from_fn(|word| super::low_bits(rows.saturating_sub(word * 32).min(32) as u32) as u32))
     }
 
+    /// Clears all bits but those of `rows`.
+    pub fn keep(&mut self, rows: Range<usize>) {
+        let (before, through) = (Self::first(rows.start), Self::first(rows.end));
+        self.0 = std::array::from_fn(|word| self.0[word] & through.0[word] & !before.0[word]);
+    }
+
     #[inline(always)]
     pub fn words(&self) -> &[u64; 8] {
         bytemuck::cast_ref(self)

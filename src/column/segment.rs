@@ -130,6 +130,11 @@ impl Segment {
         Ok(Self { rows, columns: columns.collect::<Result<_, _>>()?, batch_ends, storage })
     }
 
+    /// Whether any of `columns` stayed Arrow.
+    pub fn has_arrays(&self, columns: &[usize]) -> bool {
+        columns.iter().any(|&column| matches!(self.columns[column], Column::Arrow(_)))
+    }
+
     /// A column that the caller knows to be decomposed, as programs name no others.
     pub fn coded(&self, column: usize) -> &CodedColumn {
         match &self.columns[column] {

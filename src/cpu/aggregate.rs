@@ -67,7 +67,7 @@ impl Aggregator {
         segment: SegmentView,
         conditions: &[Option<Vec<Step>>],
         approximations: &[Approximation],
-        rows: Rows,
+        mut rows: Rows,
     ) {
         if let Rows::Masked(mask) = &rows
             && self.by_popcount
@@ -75,9 +75,9 @@ impl Aggregator {
             return popcount::add_totals(&self.program, segment, conditions, mask, &mut self.totals.cells);
         }
         // Listed rows are far apart, so more of them are needed to keep memory busy.
-        let rows = rows.for_gathering();
+        rows.suit_gathering();
         let limit = if matches!(rows, Rows::Listed(_)) { 4 * VECTOR_ROWS } else { VECTOR_ROWS };
-        for rows in rows.split(limit) {
+        for rows in rows.split(limit, &[]) {
             for (flags, steps) in self.conditions.iter_mut().zip(conditions) {
                 flag_rows(steps.as_deref(), segment, &rows, flags);
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use datafusion::arrow::array::BooleanBufferBuilder;
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::util::bit_chunk_iterator::BitChunks;
-use datafusion::arrow::util::bit_iterator::BitSliceIterator;
+use datafusion::arrow::util::bit_iterator::{BitIndexIterator, BitSliceIterator};
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
@@ -26,11 +26,24 @@ pub(crate) struct Mask {
     pub lines: Vec<Line>,
 }
 
+fn lines_of(rows: &Range<usize>) -> Range<usize> {
+    rows.start / LINE_ROWS..rows.end.div_ceil(LINE_ROWS)
+}
+
 impl Mask {
-    /// All of `rows`, which start on a line.
+    /// All of `rows`.
     pub fn full(rows: Range<usize>) -> Self {
-        let mut lines = vec![Line::FULL; rows.len() / LINE_ROWS];
-        lines.extend((!rows.len().is_multiple_of(LINE_ROWS)).then(|| Line::first(rows.len() % LINE_ROWS)));
+        Self::trimmed(vec![Line::FULL; lines_of(&rows).len()], rows)
+    }
+
+    /// `lines` are those that `rows` lie in. Other rows of theirs are dropped.
+    fn trimmed(mut lines: Vec<Line>, rows: Range<usize>) -> Self {
+        if let Some(line) = lines.first_mut().filter(|_| !rows.start.is_multiple_of(LINE_ROWS)) {
+            line.keep(rows.start % LINE_ROWS..LINE_ROWS);
+        }
+        if let Some(line) = lines.last_mut().filter(|_| !rows.end.is_multiple_of(LINE_ROWS)) {
+            line.keep(0..rows.end % LINE_ROWS);
+        }
         Self { first_line: rows.start / LINE_ROWS, lines }
     }
 
@@ -44,6 +57,34 @@ impl Mask {
             words[row as usize / 32 - first_line * 16] |= 1 << (row % 32);
         }
         Self { first_line, lines }
+    }
+
+    /// The rows of its lines.
+    pub fn span(&self) -> Range<usize> {
+        self.first_line * LINE_ROWS..(self.first_line + self.lines.len()) * LINE_ROWS
+    }
+
+    /// From its first row to its last, if it has any.
+    pub fn extent(&self) -> Option<Range<usize>> {
+        let (words, start) = (bytemuck::cast_slice::<_, u64>(&self.lines), self.span().start);
+        let (first, last) = (words.iter().position(|&word| word != 0)?, words.iter().rposition(|&word| word != 0)?);
+        let first_row = start + 64 * first + words[first].trailing_zeros() as usize;
+        Some(first_row..start + 64 * last + words[last].bit_width() as usize)
+    }
+
+    /// Those of its rows that lie in `rows`, which is part of its span.
+    fn within(&self, rows: Range<usize>) -> Self {
+        let lines = lines_of(&rows);
+        Self::trimmed(self.lines[lines.start - self.first_line..][..lines.len()].to_vec(), rows)
+    }
+
+    /// Keeps the rows whose flags are set. There is a flag for each row of its extent, which starts at `first_row`.
+    pub fn intersect(&mut self, first_row: usize, flags: &BooleanBuffer) {
+        let mut aligned = BooleanBufferBuilder::new(self.span().len());
+        aligned.append_n(first_row - self.span().start, false);
+        aligned.append_buffer(flags);
+        let words = bytemuck::cast_slice_mut::<_, u64>(&mut self.lines);
+        words.iter_mut().zip(aligned.finish().bit_chunks().iter_padded()).for_each(|(word, flags)| *word &= flags);
     }
 
     pub fn contains(&self, row: u32) -> bool {
@@ -214,38 +255,72 @@ impl Rows {
         }
     }
 
-    /// The same rows, in the form whose codes are cheaper to read.
-    pub fn for_gathering(self) -> Self {
-        match &self {
-            Self::Masked(mask) if mask.has_under_one_in(THIN, mask.count()) => Self::Listed(self.to_list()),
-            _ => self,
+    /// Changes to the form whose codes are cheaper to read.
+    pub fn suit_gathering(&mut self) {
+        if matches!(self, Self::Masked(mask) if mask.has_under_one_in(THIN, mask.count())) {
+            *self = Self::Listed(self.to_list());
         }
     }
 
-    /// Cuts the rows into parts. All but the last of a list have `limit` rows, which is a line at least,
-    /// and those of a mask no more.
-    pub fn split(self, limit: usize) -> Vec<Self> {
+    /// Cuts the rows into parts. All but the last of a list have `limit` rows, which is a line at least, and those of a
+    /// mask no more. A mask is cut before one of the ascending `seams` where it can be, and else between lines.
+    pub fn split(self, limit: usize, seams: &[u32]) -> Vec<Self> {
         match self {
             Self::Listed(list) if list.len() <= limit => vec![Self::Listed(list)],
             Self::Listed(list) => list.chunks(limit).map(|part| Self::Listed(part.to_vec())).collect(),
-            Self::Masked(mask) => dispatch!(*SIMD, simd => split_mask(simd, &mask, limit)),
+            Self::Masked(mask) => dispatch!(*SIMD, simd => split_mask(simd, &mask, limit, seams)),
         }
     }
 }
 
 #[simd]
-fn split_mask<S: Simd>(_: S, mask: &Mask, limit: usize) -> Vec<Rows> {
-    let part = |lines: Range<usize>| {
-        Rows::Masked(Mask { first_line: mask.first_line + lines.start, lines: mask.lines[lines].to_vec() })
-    };
-    let (mut parts, mut start, mut rows) = (Vec::new(), 0, 0);
-    for (index, line) in mask.lines.iter().enumerate() {
-        if rows + line.count() > limit {
-            parts.push(part(start..index));
-            (start, rows) = (index, 0);
+fn split_mask<S: Simd>(_: S, mask: &Mask, limit: usize, seams: &[u32]) -> Vec<Rows> {
+    let (mut parts, Range { mut start, end }) = (Vec::new(), mask.span());
+    while start < end {
+        // The first row that the part has no room for.
+        let (mut excess, mut room) = (end, limit);
+        for (index, line) in (start / LINE_ROWS..).zip(&mask.lines[start / LINE_ROWS - mask.first_line..]) {
+            let mut line = *line;
+            if index * LINE_ROWS < start {
+                line.keep(start % LINE_ROWS..LINE_ROWS);
+            }
+            if line.count() > room {
+                let mut rows = BitIndexIterator::new(bytemuck::bytes_of(&line), 0, LINE_ROWS);
+                excess = index * LINE_ROWS + if seams.is_empty() { 0 } else { rows.nth(room).unwrap_or(0) };
+                break;
+            }
+            room -= line.count();
         }
-        rows += line.count();
+        let seam = seams[..seams.partition_point(|&seam| seam as usize <= excess)].last().map(|&seam| seam as usize);
+        let cut = seam.filter(|&seam| seam > start && excess < end).unwrap_or(excess / LINE_ROWS * LINE_ROWS);
+        parts.push(Rows::Masked(mask.within(start..cut)));
+        start = cut;
     }
-    parts.push(part(start..mask.lines.len()));
     parts
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_mask_is_cut_at_seams_and_loses_no_row() {
+        let mut rng = StdRng::seed_from_u64(0);
+        for case in 0..300 {
+            let (share, limit) = ([1.0, 0.9, 0.3][case % 3], rng.random_range(LINE_ROWS..3000));
+            let list = Vec::from_iter((rng.random_range(0..2000)..9000).filter(|_| rng.random_bool(share)));
+            let gap = rng.random_range(1..4000);
+            let seams = Vec::from_iter((rng.random_range(0..gap as u32)..12_000).step_by(gap).filter(|_| case % 4 > 0));
+            let parts = Rows::Masked(Mask::of(&list)).split(limit, &seams);
+            let parts = Vec::from_iter(parts.iter().map(Rows::to_list));
+            assert_eq!(parts.concat(), list);
+            assert!(parts.iter().all(|part| part.len() <= limit));
+            let array_of = |row: &u32| seams.partition_point(|seam| seam <= row);
+            if !seams.is_empty() && gap <= limit {
+                assert!(parts.is_sorted_by(|a, b| b.is_empty() || a.last().map(array_of) < b.first().map(array_of)));
+            }
+        }
+    }
 }

@@ -113,8 +113,7 @@ impl DynamicFilters {
         self.confirmed().next().is_some()
     }
 
-    /// Whether any is not a sort's, which improves only once the sort is given the few rows that pass.
-    pub fn let_rows_wait(&self) -> bool {
+    pub fn any_besides_sorts(&self) -> bool {
         self.confirmed().any(|filter| filter.producer.get() != Some(&Producer::Sort))
     }
 

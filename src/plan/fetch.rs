@@ -12,6 +12,7 @@ use datafusion::datasource::physical_plan::parquet::ParquetRowSelection;
 use datafusion::execution::TaskContext;
 use datafusion::parquet::arrow::arrow_reader::RowSelection;
 use datafusion::physical_expr::conjunction_opt;
+use datafusion::physical_plan::metrics::Count;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::leftover::Leftover;
@@ -19,37 +20,37 @@ use super::operator::Batches;
 use super::source::{FileReader, FileRows};
 use crate::table::{Format, Origin, Piece, StoredSegment};
 
-#[derive(Clone)]
 pub(super) struct Fetcher {
-    files: Arc<FileReader>,
-    unloaded: Arc<[usize]>,
+    files: FileReader,
+    unloaded: Vec<usize>,
     /// For each column of the result, whether it is loaded.
-    loaded: Arc<[bool]>,
+    loaded: Vec<bool>,
     schema: SchemaRef,
 }
 
 /// The unloaded columns of some rows, on their way from the files.
 pub(super) struct Fetching {
-    fetcher: Fetcher,
+    fetcher: Arc<Fetcher>,
     fetched: Batches,
 }
 
 impl Fetcher {
     pub fn new(files: &FileReader, format: &Format, columns: &[usize]) -> Result<Self> {
         Ok(Self {
-            files: Arc::new(files.clone()),
+            files: files.clone(),
             unloaded: columns.iter().copied().filter(|&column| !format.loaded[column]).collect(),
             loaded: columns.iter().map(|&column| format.loaded[column]).collect(),
             schema: Arc::new(format.schema.project(columns)?),
         })
     }
 
-    /// Drops the rows that the files' own indexes rule out for `filters`.
+    /// Drops the rows that the files' own indexes rule out for `filters`, and counts them in `pruned`.
     pub async fn prune(
         &self,
         segment: &StoredSegment,
         pieces: Vec<Piece>,
         filters: &[&Arc<Leftover>],
+        pruned: &Count,
         context: &Arc<TaskContext>,
     ) -> Vec<Piece> {
         let useful = filters.iter().filter(|filter| filter.can_prune_files).map(|filter| Arc::clone(&filter.expr));
@@ -59,7 +60,11 @@ impl Fetcher {
             let runs = self.files.possible_rows(file, Arc::clone(&filter), context).await;
             possible.extend(moved(&runs.unwrap_or_else(|| vec![in_file.clone()]), &in_file, in_segment));
         }
-        let within = |piece: Piece| {
+        if possible.is_empty() {
+            pruned.add(pieces.iter().map(|piece| piece.rows.count()).sum());
+            return Vec::new();
+        }
+        let within = |mut piece: Piece| {
             let is_whole = |run: &Range<usize>| {
                 moved(&possible, run, 0).map(|part| part.len()).sum::<usize>()
                     == run.len().min(segment.data.rows - run.start)
@@ -77,15 +82,17 @@ impl Fetcher {
                 flags.append_n(start + run.len() - flags.len(), false);
             }
             let flags = flags.finish();
-            flags.has_true().then(|| piece.retain(&flags))
+            pruned.add(flags.len() - flags.count_set_bits());
+            piece.retain(&flags);
+            flags.has_true().then_some(piece)
         };
         pieces.into_iter().filter_map(within).collect()
     }
 
-    pub fn start(&self, segment: &StoredSegment, pieces: &[Piece], context: &Arc<TaskContext>) -> Fetching {
-        let (this, context) = (self.clone(), Arc::clone(context));
+    pub fn start(self: &Arc<Self>, segment: &StoredSegment, pieces: &[Piece], context: &Arc<TaskContext>) -> Fetching {
+        let (this, context) = (Arc::clone(self), Arc::clone(context));
         let fetched = stream::iter(reads(segment, pieces)).then(move |read| {
-            let (this, context) = (this.clone(), Arc::clone(&context));
+            let (this, context) = (Arc::clone(&this), Arc::clone(&context));
             async move { this.files.read_unchanged(read.file, &this.unloaded, &context).await }
         });
         let mut flags = BooleanBufferBuilder::new(0);
@@ -99,7 +106,7 @@ impl Fetcher {
             }
             Ok(filter_record_batch(&batch, &flags.slice(done - batch.num_rows(), batch.num_rows()).into())?)
         });
-        Fetching { fetcher: self.clone(), fetched: chosen.boxed() }
+        Fetching { fetcher: Arc::clone(self), fetched: chosen.boxed() }
     }
 }
 

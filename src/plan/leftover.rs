@@ -25,6 +25,8 @@ const GUESSED_SHARE: f64 = 0.2;
 /// On fewer rows, a bad guess costs less than a sample does.
 const MIN_SAMPLED_ROWS: usize = 1 << 17;
 const SAMPLED_LINES: usize = 4;
+/// Where this share of a stretch's rows is chosen, testing the others too costs less than leaving them out.
+const DENSE_SHARE: f64 = 0.75;
 
 /// Filters that a scan may apply, to spare reading other columns, but need not.
 pub(super) type Hints = Arc<[Arc<Leftover>]>;
@@ -68,8 +70,24 @@ impl Leftover {
         })
     }
 
+    /// Keeps the rows of `piece` that pass, or leaves it as it is and fails.
+    pub fn narrow(&self, segment: &Segment, piece: &mut Piece) -> Result<()> {
+        let count = piece.rows.count();
+        if let Rows::Masked(mask) = &mut piece.rows
+            && let Some(extent) = mask.extent().filter(|extent| count as f64 >= DENSE_SHARE * extent.len() as f64)
+            // An error may be of a row that is not chosen.
+            && let Ok(flags) = self.passing(segment, &Piece::new(Rows::Masked(Mask::full(extent.clone()))))
+        {
+            mask.intersect(extent.start, &flags);
+            piece.rows.suit_gathering();
+        } else if count > 0 {
+            piece.retain(&self.passing(segment, piece)?);
+        }
+        Ok(())
+    }
+
     /// A flag for each row of `piece`. Fails unless its columns are loaded.
-    pub fn passing(&self, segment: &Segment, piece: &Piece) -> Result<BooleanBuffer> {
+    fn passing(&self, segment: &Segment, piece: &Piece) -> Result<BooleanBuffer> {
         let mut flags = BooleanBufferBuilder::new(piece.rows.count());
         for batch in self.reader.read(segment, piece)? {
             flags.append_buffer(&self.test(&batch)?);

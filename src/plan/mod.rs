@@ -20,6 +20,7 @@ mod leftover;
 mod operator;
 mod provider;
 mod remainder;
+mod resize;
 mod row_groups;
 mod rule;
 mod scan;

@@ -24,8 +24,10 @@ use super::row_groups;
 use super::stream::Output;
 use super::translate::Expression;
 use crate::column::Layout;
-use crate::cpu::TILE_ROWS;
 use crate::table::{PART_ROWS, Selection, Snapshot};
+
+/// Rows that are decoded whole, before a sort has any filter to offer.
+const FIRST_STRETCH_ROWS: usize = 1024;
 
 /// Selects rows on codes, and decodes the columns of those alone.
 ///
@@ -103,7 +105,7 @@ impl BwdScanExec {
     /// Reads the dynamic filters when first polled and, while they may change, again before each further stretch of rows.
     fn following_dynamic_filters(self, mut selection: Selection, context: Arc<TaskContext>) -> Batches {
         // A sort's filter improves quickly at first, and then ever more slowly.
-        let mut rows = TILE_ROWS / 16;
+        let mut rows = FIRST_STRETCH_ROWS / 4;
         let batches = std::iter::from_fn(move || {
             rows = if self.dynamic.are_complete() { usize::MAX } else { rows.saturating_mul(4) };
             let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
@@ -213,7 +215,8 @@ impl ExecutionPlan for BwdScanExec {
             }
             true => self.clone().following_dynamic_filters(selection, Arc::clone(&context)),
         };
-        let join = !self.filter.is_empty() || self.dynamic.let_rows_wait();
+        // A sort tightens its filter only once it is handed the few rows that pass, so those do not wait for more.
+        let join = !self.filter.is_empty() || self.dynamic.any_besides_sorts();
         Ok(self.output.stream(batches, self.limit, join, partition, &context))
     }
 

@@ -1,6 +1,6 @@
 //! Turns a selection into a stream of batches.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use datafusion::arrow::array::RecordBatch;
@@ -8,13 +8,13 @@ use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 
 use super::fetch::Fetcher;
 use super::filter::Filter;
 use super::leftover::{Hints, Leftover};
 use super::operator::{Batches, counted};
+use super::resize::resized;
 use super::source::FileReader;
 use crate::column::Segment;
 use crate::cpu::TILE_ROWS;
@@ -48,12 +48,17 @@ pub(super) struct Output {
     pub projection: Vec<usize>,
     /// Reads the projection and then the columns that only `late_filters` need.
     reader: BatchReader,
-    fetcher: Option<Fetcher>,
+    fetcher: Option<Arc<Fetcher>>,
     /// Leftover filters that run before the projection is decoded.
     early_filters: Vec<Arc<Leftover>>,
     /// Those of a scan that fetches from files, which is told all its rows beforehand. Each has its columns' places.
     late_filters: Vec<(Vec<usize>, Arc<Leftover>)>,
+    /// What `early_filters` and `reader` read.
+    host_columns: Vec<usize>,
+    /// Whether it has a filter, and so joins small batches as stock's filter would.
+    is_filtered: bool,
     files: Option<FileReader>,
+    empty: OnceLock<RecordBatch>,
 }
 
 impl Output {
@@ -65,7 +70,7 @@ impl Output {
         }
         let (mut fetcher, mut early_filters, mut late_filters) = (None, filter.leftovers.clone(), Vec::new());
         if let Some(files) = files.filter(|_| columns.iter().any(|&column| !format.loaded[column])) {
-            fetcher = Some(Fetcher::new(files, format, &columns)?);
+            fetcher = Some(Arc::new(Fetcher::new(files, format, &columns)?));
             let place = |column: &usize| columns.iter().position(|other| other == column);
             let placed = |leftover: Arc<Leftover>| (leftover.columns.iter().filter_map(place).collect(), leftover);
             late_filters = early_filters.drain(..).map(placed).collect();
@@ -73,6 +78,8 @@ impl Output {
             columns.truncate(projection.len());
         }
         columns.retain(|&column| format.loaded[column]);
+        let host_columns =
+            early_filters.iter().flat_map(|leftover| &leftover.columns).chain(&columns).copied().collect();
         Ok(Self {
             execution: Arc::clone(&filter.execution),
             schema: Arc::new(format.schema.project(&projection)?),
@@ -81,7 +88,10 @@ impl Output {
             fetcher,
             early_filters,
             late_filters,
+            host_columns,
+            is_filtered: !filter.is_empty(),
             files: files.cloned(),
+            empty: OnceLock::new(),
         })
     }
 
@@ -107,9 +117,7 @@ impl Output {
         let (this, context) = (Arc::clone(self), Arc::clone(context));
         // Fetching opens a file's pages once for all of a segment's rows.
         let together = self.fetches();
-        let columns = self.early_filters.iter().flat_map(|leftover| &leftover.columns).chain(self.reader.columns());
-        let columns = Vec::from_iter(columns.copied());
-        let groups = self.execution.select(selection, whole, &columns, few).map_ok(move |tasks| {
+        let groups = self.execution.select(selection, whole, &self.host_columns, few).map_ok(move |tasks| {
             let mut groups: Vec<Vec<Task>> = Vec::new();
             for task in tasks {
                 match groups.last_mut().filter(|group| together && group[0].part.segment == task.part.segment) {
@@ -133,18 +141,18 @@ impl Output {
         let mut fetching = None;
         if let Some(fetcher) = &self.fetcher {
             let filters = Vec::from_iter(self.late_filters.iter().map(|(_, filter)| filter).chain(&*hints));
-            let rows = |pieces: &[Piece]| pieces.iter().map(|piece| piece.rows.count()).sum::<usize>();
-            let chosen = rows(&pieces);
-            pieces = fetcher.prune(&segment, pieces, &filters, &context).await;
-            metrics.pruned_rows.add(chosen - rows(&pieces));
+            pieces = fetcher.prune(&segment, pieces, &filters, &metrics.pruned_rows, &context).await;
             fetching = Some(fetcher.start(&segment, &pieces, &context));
         }
         let (this, batch_size) = (Arc::clone(&self), context.session_config().batch_size());
-        let batches =
-            pieces.into_iter().flat_map(move |piece| piece.split(batch_size.max(TILE_ROWS / 4))).map(move |piece| {
-                let _timer = this.execution.metrics.output_time.timer();
-                this.decode(&segment.data, piece, &hints).map(|batches| stream::iter(batches).map(Ok))
-            });
+        let limit = batch_size.max(TILE_ROWS / 4);
+        let (source, reads_arrays) = (Arc::clone(&segment), segment.data.has_arrays(&self.host_columns));
+        // Arrays that stayed Arrow are then handed out whole.
+        let cut = move |piece: Piece| piece.split(limit, if reads_arrays { &source.data.batch_ends } else { &[] });
+        let batches = pieces.into_iter().flat_map(cut).map(move |piece| {
+            let _timer = this.execution.metrics.output_time.timer();
+            this.decode(&segment.data, piece, &hints, batch_size).map(|batches| stream::iter(batches).map(Ok))
+        });
         let batches = stream::iter(batches).try_flatten().boxed();
         match fetching {
             Some(fetching) => fetching.join(batches),
@@ -153,22 +161,31 @@ impl Output {
     }
 
     /// Leftover filters run one at a time, so that each sees only the survivors of the last.
-    fn decode(&self, segment: &Segment, mut piece: Piece, hints: &[Arc<Leftover>]) -> Result<Vec<RecordBatch>> {
-        // A hint pays only if it spares other columns, and fetched rows must all find their loaded ones.
-        let spares = |hint: &&Arc<Leftover>| !self.fetches() && self.projection.len() > hint.columns.len();
-        for (index, leftover) in self.early_filters.iter().chain(hints.iter().filter(spares)).enumerate() {
-            let passing = match leftover.passing(segment, &piece) {
-                // It may fail on a row that never reaches its sort.
-                Err(_) if index >= self.early_filters.len() => continue,
-                passing => passing?,
-            };
-            piece = piece.retain(&passing);
-            if piece.rows.count() == 0 {
-                // Even without rows, a batch lets a dropped query end.
-                return Ok(vec![RecordBatch::new_empty(Arc::clone(&self.schema))]);
-            }
+    fn decode(
+        &self,
+        segment: &Segment,
+        mut piece: Piece,
+        hints: &[Arc<Leftover>],
+        batch_size: usize,
+    ) -> Result<Vec<RecordBatch>> {
+        for filter in &self.early_filters {
+            filter.narrow(segment, &mut piece)?;
         }
-        self.reader.read(segment, &piece)
+        // A hint pays only if it spares other columns, and fetched rows must all find their loaded ones.
+        for hint in hints.iter().filter(|hint| !self.fetches() && self.projection.len() > hint.columns.len()) {
+            // It may fail on a row that never reaches its sort.
+            _ = hint.narrow(segment, &mut piece);
+        }
+        if piece.rows.count() == 0 {
+            return Ok(vec![self.no_rows()]);
+        }
+        let join = self.is_filtered && piece.rows.count() <= batch_size;
+        if join { self.reader.read_joined(segment, &piece) } else { self.reader.read(segment, &piece) }
+    }
+
+    /// Even without rows, a batch lets a dropped query end.
+    fn no_rows(&self) -> RecordBatch {
+        self.empty.get_or_init(|| RecordBatch::new_empty(Arc::clone(&self.schema))).clone()
     }
 
     fn finish(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
@@ -179,7 +196,7 @@ impl Output {
             }
             batch = filter_record_batch(&batch, &passing.into())?;
             if batch.num_rows() == 0 {
-                return Ok(RecordBatch::new_empty(Arc::clone(&self.schema)));
+                return Ok(self.no_rows());
             }
         }
         Ok(batch)
@@ -194,33 +211,7 @@ impl Output {
         partition: usize,
         context: &TaskContext,
     ) -> SendableRecordBatchStream {
-        let size = context.session_config().batch_size();
-        let batches = batches.map_ok(move |batch| {
-            stream::iter(
-                (0..batch.num_rows())
-                    .step_by(size)
-                    .map(move |start| Ok(batch.slice(start, size.min(batch.num_rows() - start)))),
-            )
-        });
-        // At a target of one row, every batch passes through as it is.
-        let coalescer = LimitedBatchCoalescer::new(Arc::clone(&self.schema), if join { size } else { 1 }, limit);
-        let batches = stream::try_unfold(
-            (Some(batches.try_flatten().boxed()), coalescer),
-            |(mut input, mut coalescer): (Option<Batches>, _)| async move {
-                loop {
-                    if let Some(batch) = coalescer.next_completed_batch() {
-                        return Ok(Some((batch, (input, coalescer))));
-                    }
-                    let Some(batches) = &mut input else { return Ok(None) };
-                    if batches.try_next().await?.map(|batch| coalescer.push_batch(batch)).transpose()?
-                        != Some(PushBatchStatus::Continue)
-                    {
-                        input = None;
-                        coalescer.finish()?;
-                    }
-                }
-            },
-        );
-        counted(&self.execution, Arc::clone(&self.schema), batches.boxed(), partition)
+        let batches = resized(batches, Arc::clone(&self.schema), context.session_config().batch_size(), limit, join);
+        counted(&self.execution, Arc::clone(&self.schema), batches, partition)
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
-use datafusion::arrow::compute::{filter, take};
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::compute::{BatchCoalescer, filter, take};
+use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::{Result, internal_err};
 
@@ -32,21 +32,14 @@ impl BatchReader {
         Ok(Self { schema: Arc::new(format.schema.project(&columns)?), format: Arc::clone(format), columns })
     }
 
-    pub fn columns(&self) -> &[usize] {
-        &self.columns
-    }
-
     /// All of `rows`.
     pub fn read_range<'a>(
         &'a self,
         segment: &'a Segment,
         rows: Range<usize>,
     ) -> impl Iterator<Item = Result<RecordBatch>> + 'a {
-        let starts =
-            (rows.start / LINE_ROWS * LINE_ROWS..if rows.is_empty() { 0 } else { rows.end }).step_by(TILE_ROWS);
-        starts.flat_map(move |start| {
-            let mut mask = Mask::full(start..rows.end.min(start + TILE_ROWS));
-            mask.combine(&[Line::first(rows.start.saturating_sub(start))], |row, before| row & !before);
+        rows.clone().step_by(TILE_ROWS).flat_map(move |start| {
+            let mask = Mask::full(start..rows.end.min(start + TILE_ROWS));
             match self.read(segment, &Piece::new(Rows::Masked(mask))) {
                 Ok(batches) => batches.into_iter().map(Ok).collect(),
                 Err(error) => vec![Err(error)],
@@ -56,6 +49,21 @@ impl BatchReader {
 
     /// One batch or, where a column stayed Arrow, one for each of its arrays, which are not copied whole.
     pub fn read(&self, segment: &Segment, piece: &Piece) -> Result<Vec<RecordBatch>> {
+        self.assemble(segment, piece, false)
+    }
+
+    /// As [`Self::read`], but one batch where under half of the arrays' rows are chosen. Joining the batches later would
+    /// copy the decoded columns too.
+    pub fn read_joined(&self, segment: &Segment, piece: &Piece) -> Result<Vec<RecordBatch>> {
+        let is_sparse = match &piece.rows {
+            Rows::Masked(mask) => mask.extent().is_some_and(|extent| 2 * mask.count() < extent.len()),
+            Rows::Listed(_) => true,
+        };
+        self.assemble(segment, piece, is_sparse)
+    }
+
+    /// The columns that have codes.
+    fn decode(&self, segment: &Segment, piece: &Piece) -> Result<Vec<Option<ArrayRef>>> {
         let count = piece.rows.count();
         let mut codes = CODES.take();
         let mut decoded = Vec::with_capacity(self.columns.len());
@@ -77,17 +85,23 @@ impl BatchReader {
         if codes.capacity() <= 2 * TILE_ROWS {
             CODES.set(codes);
         }
-        if decoded.iter().all(Option::is_some) {
-            return Ok(vec![self.batch(decoded.into_iter().flatten().collect(), count)?]);
-        }
+        Ok(decoded)
+    }
 
+    fn assemble(&self, segment: &Segment, piece: &Piece, join: bool) -> Result<Vec<RecordBatch>> {
+        let (decoded, total) = (self.decode(segment, piece)?, piece.rows.count());
+        if decoded.iter().all(Option::is_some) {
+            return Ok(vec![self.batch(decoded.into_iter().flatten().collect(), total)?]);
+        }
+        let choices = choices(&segment.batch_ends, &piece.rows);
+        let join = join && decoded.iter().any(Option::is_some);
         let (mut done, mut batches) = (0, Vec::new());
-        for (index, choice) in choices(&segment.batch_ends, &piece.rows) {
-            let count = choice.count();
+        for choices in choices.chunk_by(|_, _| join) {
+            let count = choices.iter().map(|(_, choice)| choice.count()).sum();
             let arrays =
                 self.columns.iter().zip(&decoded).map(|(&column, decoded)| match (decoded, &segment.columns[column]) {
                     (Some(array), _) => Ok(array.slice(done, count)),
-                    (None, Column::Arrow(arrays)) => Ok(choice.apply(&arrays[index])?),
+                    (None, Column::Arrow(arrays)) => chosen(arrays, choices, count),
                     _ => internal_err!("column {column} is not loaded"),
                 });
             batches.push(self.batch(arrays.collect::<Result<_>>()?, count)?);
@@ -128,6 +142,23 @@ impl Choice {
     }
 }
 
+/// The `count` rows that `choices` name, as one array.
+fn chosen(arrays: &[ArrayRef], choices: &[(usize, Choice)], count: usize) -> Result<ArrayRef> {
+    if let [(index, choice)] = choices {
+        return Ok(choice.apply(&arrays[*index])?);
+    }
+    // Unlike `concat`, it copies strings out of buffers that are mostly unused, which operators would count in full.
+    let schema = Arc::new(Schema::new(vec![Field::new("", arrays[0].data_type().clone(), true)]));
+    let mut joiner = BatchCoalescer::new(Arc::clone(&schema), count);
+    for (index, choice) in choices {
+        joiner.push_batch(RecordBatch::try_new(Arc::clone(&schema), vec![choice.apply(&arrays[*index])?])?)?;
+    }
+    match joiner.next_completed_batch() {
+        Some(batch) => Ok(Arc::clone(batch.column(0))),
+        None => internal_err!("fewer than {count} rows were chosen"),
+    }
+}
+
 /// The arrays that hold any of `rows`, and which of their rows those are. `ends` are the rows where the arrays end.
 fn choices(ends: &[u32], rows: &Rows) -> Vec<(usize, Choice)> {
     let array_of = |row: usize| ends.partition_point(|&end| end as usize <= row);
@@ -142,7 +173,7 @@ fn choices(ends: &[u32], rows: &Rows) -> Vec<(usize, Choice)> {
             }
         }
         Rows::Masked(mask) => {
-            let (first, end) = (mask.first_line * LINE_ROWS, (mask.first_line + mask.lines.len()) * LINE_ROWS);
+            let Range { start: first, end } = mask.span();
             let bits = bits_of(&mask.lines);
             for array in (array_of(first)..ends.len()).take_while(|&array| (start(array) as usize) < end) {
                 let here = first.max(start(array) as usize)..end.min(ends[array] as usize);

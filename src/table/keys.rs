@@ -67,7 +67,7 @@ impl KeyColumn {
                 for task in tasks {
                     let (segment, pieces) = (snapshot.view(task.part.segment), task.pieces(snapshot, metrics));
                     let (coded, _timer) = (segment.data.coded(key), metrics.output_time.timer());
-                    for piece in pieces.into_iter().flat_map(|piece| piece.split(VECTOR_ROWS)) {
+                    for piece in pieces.into_iter().flat_map(|piece| piece.split(VECTOR_ROWS, &[])) {
                         piece.gather(key, &coded.planes, &mut keys);
                         Recoding { from: coded.encoding, to: target }.apply(&mut keys);
                         if let Some(column) = column {

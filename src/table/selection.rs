@@ -7,7 +7,7 @@ use super::Snapshot;
 use crate::column::LINE_ROWS;
 use crate::program::{Approximation, Predicate, Rounding, Step, bind};
 
-/// Parts start on multiples of this: whole lines, and a batch of the usual size.
+/// Whole lines, and a batch of the usual size.
 pub(crate) const PART_ROWS: usize = 16 * LINE_ROWS;
 
 /// Consecutive rows of one segment, and the steps that they have to pass.
@@ -20,9 +20,10 @@ pub(crate) struct Part {
 }
 
 impl Part {
-    /// Cuts off the first `rows` rows, rounded up to [`PART_ROWS`].
+    /// Cuts off the first `rows` rows and on to a multiple of [`PART_ROWS`] or, if they are fewer, of a line.
     fn take(&mut self, rows: usize) -> Self {
-        let middle = self.rows.end.min(self.rows.start + rows.next_multiple_of(PART_ROWS));
+        let unit = if rows < PART_ROWS { LINE_ROWS } else { PART_ROWS };
+        let middle = self.rows.end.min((self.rows.start + rows).next_multiple_of(unit));
         let start = std::mem::replace(&mut self.rows.start, middle);
         Self { rows: start..middle, ..self.clone() }
     }
@@ -94,7 +95,7 @@ impl Selection {
 
     /// Cuts the selection into at most `count` of about equal size.
     pub fn split(&self, count: usize) -> Vec<Self> {
-        let size = self.rows().div_ceil(count.max(1));
+        let size = self.rows().div_ceil(count.max(1)).max(PART_ROWS);
         let mut rest = self.clone();
         let mut selections = vec![rest.take(size)];
         while !rest.0.is_empty() {

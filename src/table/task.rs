@@ -38,18 +38,19 @@ impl Piece {
     }
 
     /// Keeps the rows whose flags are set.
-    pub fn retain(mut self, flags: &BooleanBuffer) -> Self {
+    pub fn retain(&mut self, flags: &BooleanBuffer) {
         self.rows.retain(flags);
         if let Some((_, _, positions)) = &mut self.gathered {
             *positions = flags.set_indices().map(|index| positions[index]).collect();
         }
-        Self { rows: self.rows.for_gathering(), ..self }
+        self.rows.suit_gathering();
     }
 
     /// See [`Rows::split`].
-    pub fn split(self, limit: usize) -> Vec<Self> {
-        let Self { rows, gathered } = self;
-        let pieces = rows.for_gathering().split(limit).into_iter().enumerate().map(|(index, rows)| {
+    pub fn split(self, limit: usize, seams: &[u32]) -> Vec<Self> {
+        let Self { mut rows, gathered } = self;
+        rows.suit_gathering();
+        let pieces = rows.split(limit, seams).into_iter().enumerate().map(|(index, rows)| {
             let positions = |positions: &[u32]| positions[index * limit..][..rows.count()].to_vec();
             Self {
                 gathered: gathered.as_ref().map(|(outcome, span, all)| (Arc::clone(outcome), *span, positions(all))),
