@@ -8,11 +8,15 @@ use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::error::ArrowError;
 
+use super::prefetch;
+
 /// A short string, and its length in the last byte. Copying all of it takes one load, and no call of `memcpy`.
 type Slot = [u8; SLOT];
 const SLOT: usize = 16;
 /// Stands for a string that does not fit a slot.
 const LONG: Slot = [u8::MAX; SLOT];
+/// Rows ahead whose slots are asked for: a full dictionary outgrows the second-level cache.
+const AHEAD: usize = 24;
 
 /// The strings of a dictionary, by number. None is NULL.
 pub(super) struct Strings {
@@ -46,6 +50,7 @@ impl Strings {
         let (ends, mut end) = (&mut offsets[1..], 0);
         let mut append = |row: usize, number: Option<u16>| {
             if let Some(number) = number.map(usize::from) {
+                numbers.values().get(row + AHEAD).inspect(|&&later| prefetch(slots, later.into()));
                 let slot = &slots[number];
                 end += match (bytes.get_mut(end..end + SLOT), usize::from(slot[SLOT - 1])) {
                     (Some(room), length @ ..SLOT) => {

@@ -83,7 +83,10 @@ pub(super) fn counted(
     partition: usize,
 ) -> SendableRecordBatchStream {
     let metrics = BaselineMetrics::new(&execution.metrics.set, partition);
-    let batches = batches.inspect_ok(move |batch| metrics.record_output(batch.num_rows()));
+    let batches = batches.inspect_ok(move |batch| {
+        metrics.record_output(batch.num_rows());
+        metrics.output_batches().add(1);
+    });
     make_cooperative(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
 }
 

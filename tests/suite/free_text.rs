@@ -103,3 +103,27 @@ async fn in_memory_it_sorts_and_counts_as_on_stock() {
     assert_eq!((counted.text(), counted.has("BwdScanExec")), ("199977".into(), false));
     assert_eq!(text(&ours, "DELETE FROM t WHERE id < 10; SELECT count(note) FROM t").await, "199968");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn arrays_of_any_length_stay_beside_their_decoded_rows() {
+    for batch_size in [700, 8192, 20_011] {
+        let (ours, stock) = (session(preferring_device()), stock());
+        let create = format!(
+            "SET datafusion.execution.batch_size = {batch_size};
+            CREATE TABLE t AS SELECT value AS id, value * 7919 % 1009 AS k, [value, -value] AS pair,
+                arrow_cast(nullif(repeat('é', value % 11), ''), 'Utf8') AS word,
+                CASE WHEN value % 90 > 0 THEN md5(CAST(value AS TEXT)) END AS note FROM range(90000);
+            SET datafusion.execution.batch_size = 8192"
+        );
+        text(&ours, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
+        text(&stock, &create).await;
+        for filter in ["k < 9", "k < 250", "k < 600", "k < 950 AND note LIKE '%a%b%'", "id BETWEEN 5003 AND 31000"] {
+            let query = format!("SELECT * FROM t WHERE {filter} ORDER BY id");
+            assert_eq!(text(&ours, &query).await, text(&stock, &query).await, "{query}");
+        }
+        // Nearly all rows are chosen, and the second filter fails on the others.
+        let counted = text(&ours, "SELECT count(*) FROM t WHERE k > 0 AND pair[1] / k > 100").await;
+        let guarded = "SELECT count(*) FROM t WHERE pair[1] / nullif(k, 0) > 100";
+        assert_eq!(counted, text(&stock, guarded).await);
+    }
+}
