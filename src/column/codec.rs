@@ -215,6 +215,9 @@ impl Codec {
     /// The codes of [`Self::strings`], in the order of those.
     pub fn ascending_codes(&self, encoding: &Encoding) -> Vec<u16> {
         let mut numbers = self.dictionary.as_ref().map_or_default(Dictionary::ascending);
+        if *encoding == (Encoding { base: 0, step: 1, max_code: numbers.len().saturating_sub(1) as u64 }) {
+            return numbers;
+        }
         numbers.retain_mut(|number| {
             let key = i128::from(*number);
             encoding.codes_between(key, key).map(|(code, _)| *number = code as u16).is_some()

@@ -69,16 +69,19 @@ impl Filter {
         Selection::new(&self.execution.snapshot, &self.predicate.clone().and(more))
     }
 
+    /// A guess at how many rows pass all but the leftover filters.
+    pub fn estimate_on_codes(&self) -> f64 {
+        (self.execution.snapshot.rows as f64 * self.predicate.selectivity()).min(self.selection.rows() as f64)
+    }
+
     /// A guess at how many rows pass.
     pub fn estimate(&self) -> usize {
-        let translated =
-            (self.execution.snapshot.rows as f64 * self.predicate.selectivity()).min(self.selection.rows() as f64);
         let shares = self
             .leftovers
             .iter()
             .take(MAX_ESTIMATED_LEFTOVERS)
             .map(|leftover| leftover.share(&self.execution.snapshot, &self.selection));
-        (translated * shares.product::<f64>()).ceil() as usize
+        (self.estimate_on_codes() * shares.product::<f64>()).ceil() as usize
     }
 
     /// As [`Self::estimate`], but allowing for skew.

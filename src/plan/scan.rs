@@ -49,7 +49,7 @@ pub(super) struct BwdScanExec {
 
 debug_by_name!(BwdScanExec);
 
-/// How many partitions a scan of `filter` has. Wide rows are shared out sooner.
+/// How many partitions it is worth to select and decode in. Wide rows are shared out sooner.
 pub(super) fn partition_count(filter: &Filter, output: &Output) -> usize {
     let (rows, threads) = (filter.selection.rows(), filter.execution.options.threads);
     partitions_for(rows * output.projection.len().div_ceil(2).max(1), threads.min(rows.div_ceil(PART_ROWS)))
@@ -58,11 +58,12 @@ pub(super) fn partition_count(filter: &Filter, output: &Output) -> usize {
 impl BwdScanExec {
     pub fn new(filter: Filter, output: Arc<Output>, limit: Option<usize>) -> Self {
         let first_rows_do = filter.is_empty() && limit.is_some_and(|limit| limit <= PARTITION_ROWS);
+        // Stock's code takes far longer over a row than ours, so each batch that it gets is worth a thread.
+        let handed_over = if output.fetches() { 0 } else { filter.estimate_on_codes() as usize };
+        let batches = handed_over.min(limit.unwrap_or(usize::MAX)) / PART_ROWS;
+        let count = partition_count(&filter, &output).max(batches.min(filter.execution.options.threads));
         Self {
-            properties: properties(
-                Arc::clone(&output.schema),
-                if first_rows_do { 1 } else { partition_count(&filter, &output) },
-            ),
+            properties: properties(Arc::clone(&output.schema), if first_rows_do { 1 } else { count }),
             filter: Arc::new(filter),
             output,
             limit,
@@ -208,7 +209,10 @@ impl ExecutionPlan for BwdScanExec {
             true => row_groups::split(&self.filter.execution.snapshot, &self.filter.selection, count),
             false => self.filter.selection.split(count),
         };
-        let selection = self.partitions.get_or_init(split).get(partition).cloned().unwrap_or_default();
+        let mut selection = self.partitions.get_or_init(split).get(partition).cloned().unwrap_or_default();
+        if let Some(limit) = self.limit.filter(|_| self.filter.is_empty()) {
+            selection = selection.take(limit);
+        }
         let batches = match self.dynamic.are_in_use() {
             false => {
                 self.output.batches(&selection, Arc::default(), self.filter.selection.rows_to_test(), false, &context)

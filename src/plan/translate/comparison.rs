@@ -51,7 +51,16 @@ fn common_numbers(left: &ArrayRef, right: &ArrayRef, numbering: Numbering) -> Tr
     // Only the fewer strings are sorted. They get the odd numbers, and the gaps between them the even.
     let (places, sorted) = ordinals(right, Numbering::Ascending)?;
     let sorted: Vec<_> = with_prefixes(&sorted).collect();
-    let number = |string| sorted.binary_search(&string).map_or_else(|gap| 2 * gap, |place| 2 * place + 1) as u32;
+    let mut gap = 0;
+    let number = |string| {
+        // A dictionary's strings mostly ascend, and so fall into the same gap as the last.
+        if sorted[..gap].last().is_some_and(|below| *below >= string)
+            || sorted.get(gap).is_some_and(|above| *above < string)
+        {
+            gap = sorted.partition_point(|other| *other < string);
+        }
+        (2 * gap + usize::from(sorted.get(gap) == Some(&string))) as u32
+    };
     Ok((with_prefixes(left).map(number).collect(), places.iter().map(|place| 2 * place + 1).collect()))
 }
 
