@@ -125,26 +125,26 @@ impl BwdAggregateExec {
                 execution.aggregate(&selection, self.filter.selection.rows(), program, Arc::default()).await?
             });
         }
-        let groups = self.grouped.groups(&totals);
-        let (count, threads) = (groups.len(), execution.options.threads.max(1));
-        let batch = Arc::new(move |start: usize| {
-            let groups = &groups[start..count.min(start + batch_size)];
-            let columns = self.grouped.columns(&self.filter.execution.snapshot, &totals, groups)?;
-            Ok(RecordBatch::try_new_with_options(
-                self.schema(),
-                columns,
-                &RecordBatchOptions::new().with_row_count(Some(groups.len())),
-            )?)
-        });
-        let starts = stream::iter((0..count).step_by(batch_size));
-        if count <= batch_size {
-            return Ok(starts.map(move |start| batch(start)).boxed());
+        let (count, threads) = (self.grouped.programs[0].groups, execution.options.threads.max(1));
+        let size = (count / (4 * threads)).clamp(Totals::JOB_CELLS, 8 * Totals::JOB_CELLS);
+        let job = move |start: usize| {
+            let batch = |groups: &[usize]| -> Result<_> {
+                let columns = self.grouped.columns(&self.filter.execution.snapshot, &totals, groups)?;
+                let options = RecordBatchOptions::new().with_row_count(Some(groups.len()));
+                Ok(RecordBatch::try_new_with_options(self.schema(), columns, &options)?)
+            };
+            let groups = self.grouped.groups(&totals, start..count.min(start + size));
+            stream::iter(Vec::from_iter(groups.chunks(batch_size).map(batch)))
+        };
+        if count <= size {
+            return Ok(job(0).boxed());
         }
-        let batches = starts.map(move |start| {
-            let batch = Arc::clone(&batch);
-            on_pool(move || batch(start))
+        let job = Arc::new(job);
+        let jobs = stream::iter((0..count).step_by(size)).map(move |start| {
+            let job = Arc::clone(&job);
+            on_pool(move || Ok(job(start)))
         });
-        Ok(batches.buffered(threads).boxed())
+        Ok(jobs.buffered(threads).try_flatten().boxed())
     }
 }
 

@@ -29,6 +29,7 @@ mod settings;
 mod share;
 mod source;
 mod split;
+mod spread;
 mod stream;
 mod table;
 mod top_k;
@@ -46,6 +47,7 @@ pub(crate) use rule::FuseOperators;
 pub use settings::Settings;
 pub use source::{LoadObserver, LoadProgress};
 pub use split::{Bits, Split};
+pub(crate) use spread::SpreadScans;
 pub use table::BwdTable;
 #[cfg(feature = "cluster")]
 pub(crate) use {

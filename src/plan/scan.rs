@@ -58,9 +58,9 @@ pub(super) fn partition_count(filter: &Filter, output: &Output) -> usize {
 impl BwdScanExec {
     pub fn new(filter: Filter, output: Arc<Output>, limit: Option<usize>) -> Self {
         let first_rows_do = filter.is_empty() && limit.is_some_and(|limit| limit <= PARTITION_ROWS);
-        // Stock's code takes far longer over a row than ours, so each batch that it gets is worth a thread.
-        let handed_over = if output.fetches() { 0 } else { filter.estimate_on_codes() as usize };
-        let batches = handed_over.min(limit.unwrap_or(usize::MAX)) / PART_ROWS;
+        // Stock's filters take far longer over a row than ours, so each batch that they get is worth a thread.
+        let is_slow = !filter.leftovers.is_empty() && !output.fetches() && limit.is_none();
+        let batches = if is_slow { filter.estimate_on_codes() as usize / PART_ROWS } else { 0 };
         let count = partition_count(&filter, &output).max(batches.min(filter.execution.options.threads));
         Self {
             properties: properties(Arc::clone(&output.schema), if first_rows_do { 1 } else { count }),
@@ -79,6 +79,16 @@ impl BwdScanExec {
         let output = Arc::new(self.output.projected(&self.filter, projection)?);
         let scan = Self::new(Filter::clone(&self.filter), output, self.limit);
         Ok(Self { stock_aggregate: self.stock_aggregate.clone(), ..scan })
+    }
+
+    /// The same in `count` partitions. `None` where that would read more rows, or a file's pages more often.
+    pub fn spread(&self, count: usize) -> Option<Self> {
+        let properties = properties(Arc::clone(&self.output.schema), count);
+        (self.limit.is_none() && !self.output.fetches()).then(|| Self {
+            properties,
+            partitions: Arc::default(),
+            ..self.clone()
+        })
     }
 
     /// The same columns of fewer rows.

@@ -14,7 +14,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::SessionContext;
 use replacements::Replacements;
 
-use crate::plan::{BalanceFilters, ConfirmDynamicFilters, FuseOperators, Settings};
+use crate::plan::{BalanceFilters, ConfirmDynamicFilters, FuseOperators, Settings, SpreadScans};
 
 /// Adds the `bwd_*` functions, the `bwd.*` settings and the operators to a session.
 ///
@@ -47,7 +47,7 @@ pub fn enable(context: &SessionContext) {
     });
     let position = before.map_or(0, |index| index + 1);
     rules.insert(position, Arc::new(FuseOperators));
-    rules.push(Arc::new(ConfirmDynamicFilters));
+    rules.extend([Arc::new(SpreadScans) as _, Arc::new(ConfirmDynamicFilters) as _]);
 
     let replacements = Arc::new(Replacements::default());
     let planner = Arc::clone(state.query_planner());

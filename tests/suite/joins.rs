@@ -29,6 +29,18 @@ async fn repeated_keys_go_to_stocks_join_and_explain_says_so() {
 }
 
 #[tokio::test]
+async fn a_table_joined_with_itself_is_looked_up_by_its_unique_key() {
+    let context = session(on_device());
+    let create = "CREATE TABLE t AS SELECT value AS id, value / 3 AS parent, value % 7 AS k FROM range(21000)";
+    text(&context, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
+    for on in ["a.id = b.parent", "a.parent = b.id"] {
+        let run = run(&context, &format!("SELECT count(*), sum(a.k + b.k) FROM t a JOIN t b ON {on}")).await;
+        assert_eq!(run.text(), "21000 126000");
+        assert!(run.has("BwdJoinExec") && !run.explain().contains("stock_joins"), "{}", run.explain());
+    }
+}
+
+#[tokio::test]
 async fn a_file_without_statistics_is_looked_up_only_if_it_is_small() {
     let (context, folder) = (star().await, tempfile::tempdir().unwrap());
     for (rows, is_looked_up) in [(100, true), (200_000, false)] {

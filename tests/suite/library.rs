@@ -242,16 +242,18 @@ async fn a_large_count_is_refined_beside_its_launches() {
 }
 
 #[tokio::test]
-async fn wide_or_many_rows_are_shared_among_partitions_sooner() {
+async fn wide_rows_and_stocks_filters_are_shared_among_partitions_sooner() {
     let values: ArrayRef = Arc::new(Int32Array::from_iter_values(0..100_000));
     let wide = RecordBatch::try_from_iter((0..8).map(|column| (format!("c{column}"), Arc::clone(&values)))).unwrap();
     let context = in_session(&[wide], "").await;
-    for (columns, first, partitions) in [("c0", 95_000, 1), ("*", 95_000, 4), ("c0", 5, 4)] {
-        let run = run(&context, &format!("SELECT {columns} FROM t WHERE c1 >= {first}")).await;
+    for (columns, more, partitions) in [("c0", "", 1), ("*", "", 4), ("c0", "AND sqrt(c2) < c3", 4)] {
+        let run = run(&context, &format!("SELECT {columns} FROM t WHERE c1 >= 5 {more}")).await;
         assert_eq!(run.plan.properties().partitioning.partition_count(), partitions);
         let mut values: Vec<_> =
             run.batches.iter().flat_map(|batch| batch["c0"].as_primitive::<Int32Type>().values().to_vec()).collect();
         values.sort_unstable();
-        assert!(values.into_iter().eq(first..100_000) && run.metric("device_rows") == 100_000);
+        assert!(values.into_iter().eq(5..100_000) && run.metric("device_rows") == 100_000);
     }
+    let above = run(&context, "SELECT median(c0) FROM t WHERE c1 >= 5").await;
+    assert_eq!((above.text().parse(), above.has("RepartitionExec")), (Ok(50_002.0), false));
 }

@@ -98,8 +98,10 @@ impl<'a> Input<'a> {
             _ => return None,
         };
         let [left, right] = [&join.left, &join.right].map(|plan| Self::find(plan, true));
-        let rows = |input: &Option<Self>| input.as_ref().map(|input| input.scan.filter.execution.snapshot.rows);
-        let side = side.unwrap_or(if rows(&left) > rows(&right) { JoinSide::Left } else { JoinSide::Right });
+        let (left_key, right_key) = join.on.first()?;
+        let claim = |input: &Option<Self>, key| input.as_ref().map(|input| input.claim_to_be_scanned(key));
+        let is_left = || claim(&left, left_key) > claim(&right, right_key);
+        let side = side.unwrap_or_else(|| if is_left() { JoinSide::Left } else { JoinSide::Right });
         let (mut input, other, plan) =
             if side == JoinSide::Left { (left?, right, &join.right) } else { (right?, left, &join.left) };
 
@@ -154,6 +156,15 @@ impl<'a> Input<'a> {
         let at = if side == JoinSide::Left { input.columns.len() } else { 0 };
         input.columns.splice(at..at, columns);
         Some(input)
+    }
+
+    /// The larger table is scanned. Of a table and itself, the side is looked up whose key is most like a row number.
+    fn claim_to_be_scanned(&self, key: &Expression) -> (usize, u64) {
+        let snapshot = &self.scan.filter.execution.snapshot;
+        let column = self.resolve(key).ok().and_then(|key| Scope::of(snapshot).coded_column(&key));
+        let gaps = column
+            .and_then(|column| snapshot.domain(column).max_code.saturating_add(1).checked_sub(snapshot.rows as u64));
+        (snapshot.rows, gaps.unwrap_or(u64::MAX))
     }
 
     /// Whether all of this runs on codes, and `key` is one of the table's own columns.

@@ -21,8 +21,8 @@ use futures::stream;
 
 use super::Dimension;
 use super::star::Star;
-use crate::plan::ConfirmDynamicFilters;
 use crate::plan::operator::Plan;
+use crate::plan::{ConfirmDynamicFilters, SpreadScans};
 
 /// An input that fails if it is read. A join with an empty side never reads its other one.
 #[derive(Debug)]
@@ -60,11 +60,12 @@ pub(super) fn stock_plan(
         };
         Ok(Transformed::yes(source))
     };
-    let rules: [&dyn PhysicalOptimizerRule; 5] = [
+    let rules: [&dyn PhysicalOptimizerRule; 6] = [
         &EnsureRequirements::new(),
         &ProjectionPushdown::new(),
         &EnsureCooperative::new(),
         &FilterPushdown::new_post_optimization(),
+        &SpreadScans,
         &ConfirmDynamicFilters,
     ];
     rules

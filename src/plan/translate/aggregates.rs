@@ -1,5 +1,6 @@
 //! GROUP BY and its aggregates: the programs that compute them, and the way from totals to values.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Float64Array, Int64Array, UInt64Array};
@@ -11,7 +12,6 @@ use datafusion::functions_aggregate::{average, count, min_max, sum};
 use datafusion::logical_expr::{AggregateUDF, EmitTo};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::Column;
-use rayon::prelude::*;
 
 use super::arithmetic::{Builder, Int};
 use super::keys::{Digits, Key};
@@ -316,10 +316,16 @@ impl Grouped {
         Ok(Self { programs, keys, outputs })
     }
 
-    /// The groups that have rows. Without keys, the one group is there regardless.
-    pub fn groups(&self, totals: &[Totals]) -> Vec<usize> {
-        let groups = (0..self.programs[0].groups).into_par_iter().with_min_len(Totals::JOB_CELLS);
-        groups.filter(|&group| self.keys.is_empty() || totals[0].get(group, 0) > 0).collect()
+    /// Those of `candidates` that have rows. Without keys, the one group is there regardless.
+    pub fn groups(&self, totals: &[Totals], candidates: Range<usize>) -> Vec<usize> {
+        let (mut groups, mut count) = (vec![0; candidates.len()], 0);
+        // A branch here would often be mispredicted.
+        for group in candidates {
+            groups[count] = group;
+            count += usize::from(self.keys.is_empty() | (totals[0].get(group, 0) > 0));
+        }
+        groups.truncate(count);
+        groups
     }
 
     /// The keys and then the aggregates of `groups`, from the totals of each program.
@@ -327,9 +333,12 @@ impl Grouped {
         let (mut columns, mut stride) = (Vec::new(), self.programs[0].groups);
         for (key, radix) in &self.keys {
             stride /= radix;
+            // Dividing 32-bit numbers is several times faster.
             let digits: Vec<_> = groups
                 .iter()
-                .map(|group| Some((group / stride % radix) as u64).filter(|&digit| digit <= key.max))
+                .map(|&group| {
+                    Some(u64::from(group as u32 / stride as u32 % *radix as u32)).filter(|&digit| digit <= key.max)
+                })
                 .collect();
             columns.push(key.digits.values(snapshot, &digits)?);
         }
