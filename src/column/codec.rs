@@ -122,6 +122,21 @@ fn integers<T: Integer>(array: &dyn Array) -> ScalarBuffer<T> {
     ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
 }
 
+/// The keys of an array of integers or booleans, with `None` for NULL. `None` where one does not fit.
+pub(crate) fn keys_of(array: &dyn Array) -> Option<Vec<Option<i128>>> {
+    if let Some(booleans) = array.as_boolean_opt() {
+        return Some(booleans.iter().map(|value| value.map(i128::from)).collect());
+    }
+    let (layout, nulls) = (Layout::of(array.data_type()).filter(|layout| layout.is_integer())?, array.nulls());
+    let mut keys = vec![None; array.len()];
+    with_integer!(layout, T => for (row, value) in integers::<T>(array).iter().enumerate() {
+        if nulls.is_none_or(|nulls| nulls.is_valid(row)) {
+            keys[row] = Some(value.to_key()?);
+        }
+    });
+    Some(keys)
+}
+
 /// The codes of an array whose layout is an integer's, less its NULLs and the values that `encoding` lacks.
 pub(crate) fn codes_of(array: &dyn Array, encoding: &Encoding) -> Vec<u64> {
     let Some(layout) = Layout::of(array.data_type()).filter(|layout| layout.is_integer()) else { return Vec::new() };

@@ -19,7 +19,7 @@ mod transpose;
 
 use std::sync::LazyLock;
 
-pub(crate) use codec::{Codec, Layout, codes_of, float_from_key, float_key, scalar_key};
+pub(crate) use codec::{Codec, Layout, codes_of, float_from_key, float_key, keys_of, scalar_key};
 pub(crate) use decoder::{Decoder, array_from_keys};
 pub(crate) use encoding::{Encoding, Recoding, low_bits};
 pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};

@@ -46,8 +46,7 @@ pub(crate) struct Aggregator {
 impl Aggregator {
     pub fn new(program: &Arc<Aggregation>) -> Self {
         let by_masked_passes = program.groups <= max_masked_groups();
-        let copies =
-            if !by_masked_passes && program.groups * program.slots.len() <= MAX_COPIED_CELLS { COPIES } else { 1 };
+        let copies = if !by_masked_passes && program.cells() <= MAX_COPIED_CELLS { COPIES } else { 1 };
         Self {
             program: Arc::clone(program),
             by_popcount: program.only_sums_columns() && !program.approximate,

@@ -85,6 +85,9 @@ pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan
         }
         let (filter, scope) = (&scan.filter, Scope::of(&scan.filter.execution.snapshot));
         let grouped = grouping.translate(scope, filter.expected_rows())?;
+        if filter.execution.would_idle(&grouped.programs[0], filter.selection.rows()) {
+            return refuse("it has too many groups for its rows to keep the cores busy");
+        }
         Ok(Arc::new(BwdAggregateExec::new(Arc::clone(filter), grouped, grouping, dynamic, plan.schema())))
     };
     fused().map_err(|Refusal(why)| scan.stock_aggregate.set(why)).ok()

@@ -143,6 +143,11 @@ pub(crate) struct Aggregation {
 }
 
 impl Aggregation {
+    /// The size of its [`Totals`].
+    pub fn cells(&self) -> usize {
+        self.groups * self.slots.len()
+    }
+
     /// Counts the rows of each rank of `column`, which are below `null`, and as group `null` those not `valid`.
     pub fn histogram(column: usize, null: u64, valid: Predicate) -> Self {
         Self {

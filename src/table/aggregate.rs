@@ -16,6 +16,10 @@ use crate::program::{Aggregation, Approximation, Step, Totals, bind};
 
 /// All threads' totals together stay below this; with many groups, fewer threads work.
 const MAX_TOTALS_BYTES: usize = 1 << 30;
+/// More totals than this outgrow a core's cache.
+const CACHED_CELLS: usize = 1 << 18;
+/// One thread then fills them about as fast as this many fill stock's hash tables.
+const HASHING_THREADS: usize = 8;
 
 /// An aggregation bound to a snapshot and its devices.
 pub(super) struct BoundAggregation {
@@ -49,7 +53,19 @@ impl BoundAggregation {
     }
 }
 
+/// A thread's own totals must be worth clearing and merging.
+fn threads_for(program: &Aggregation, rows: usize) -> usize {
+    ((MAX_TOTALS_BYTES / size_of::<u128>()).min(rows) / program.cells()).max(1)
+}
+
 impl Execution {
+    /// Whether so few threads would aggregate these rows that stock's hash tables, which use all, are faster.
+    pub fn would_idle(&self, program: &Aggregation, rows: usize) -> bool {
+        program.cells() > CACHED_CELLS
+            && self.devices(rows).is_err()
+            && threads_for(program, rows) * HASHING_THREADS < self.options.threads
+    }
+
     /// The totals of the matching rows. `whole` is as in [`Self::select`]. `approximations` are each segment's, for an approximate program.
     pub async fn aggregate(
         self: &Arc<Self>,
@@ -75,10 +91,7 @@ impl Execution {
             approximations,
             idle: Mutex::default(),
         });
-        let cells = program.groups * program.slots.len();
-        let few_cells = cells <= Totals::JOB_CELLS;
-        // A thread's own totals must be worth clearing and merging.
-        let threads = (MAX_TOTALS_BYTES / size_of::<u128>()).min(selection.rows()) / cells;
+        let (few_cells, threads) = (program.cells() <= Totals::JOB_CELLS, threads_for(program, selection.rows()));
         let weight = 2 * (program.nodes.len() + program.slots.len());
 
         let work = Work::Aggregate(Arc::clone(&bound));

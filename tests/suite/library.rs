@@ -257,3 +257,15 @@ async fn wide_rows_and_stocks_filters_are_shared_among_partitions_sooner() {
     let above = run(&context, "SELECT median(c0) FROM t WHERE c1 >= 5").await;
     assert_eq!((above.text().parse(), above.has("RepartitionExec")), (Ok(50_002.0), false));
 }
+
+#[tokio::test]
+async fn nearly_unique_keys_go_to_stock_where_many_threads_would_idle() {
+    let context = session(on_cpu());
+    let create = "CREATE TABLE t AS SELECT value * 7 % 400009 AS k FROM range(410000)";
+    text(&context, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
+    for (threads, is_ours) in [(8, true), (16, false)] {
+        text(&context, &format!("SET datafusion.execution.target_partitions = {threads}")).await;
+        let run = run(&context, "SELECT sum(k), sum(n * n) FROM (SELECT k, count(*) AS n FROM t GROUP BY k)").await;
+        assert_eq!((run.text().as_str(), run.has("BwdAggregateExec")), ("80003400036 429982", is_ours));
+    }
+}

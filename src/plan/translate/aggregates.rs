@@ -228,7 +228,7 @@ impl Numbers<'_> {
     /// The program, if it is within the limits for about `rows` rows.
     pub fn finish(self, rows: usize) -> Translated<Arc<Aggregation>> {
         let program = self.builder.finish();
-        if program.groups * program.slots.len() > (4 * rows).clamp(SMALL_CELLS, MAX_CELLS) {
+        if program.cells() > (4 * rows).clamp(SMALL_CELLS, MAX_CELLS) {
             return refuse("its keys have too many possible values for a dense table");
         }
         program.conditions.iter().try_for_each(check_nesting)?;

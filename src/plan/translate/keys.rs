@@ -13,8 +13,8 @@ use datafusion::physical_expr::expressions::Column;
 use super::arithmetic::Int;
 use super::casts::{cast_input, nanoseconds};
 use super::numbers::{Number, Numbers, Value};
-use super::{Expression, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, column_of, exact_key, literal, refuse};
-use crate::column::{Layout, array_from_keys};
+use super::{Expression, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, column_of, literal, refuse};
+use crate::column::{Layout, array_from_keys, keys_of};
 use crate::program::{NodeId, Predicate};
 use crate::table::Snapshot;
 
@@ -214,14 +214,20 @@ impl Numbers<'_> {
         self.tabulated_key(expr, Numbering::Ascending)
     }
 
-    /// Numbers the values of a function of one column.
-    fn tabulated_key(&mut self, expr: &Expression, numbering: Numbering) -> Translated<Key> {
+    /// One thread evaluates a function on each string, where stock has many for the rows.
+    fn check_strings(&self, expr: &Expression, numbering: Numbering) -> Translated<()> {
         let text = self.scope.only_column(expr).filter(|&column| self.scope.layout(column) == Some(Layout::Text));
         if let Some((column, rows)) = text.zip(self.rows)
             && self.scope.domain(column)?.max_code >= FEW_STRINGS.max(rows / numbering.cost()) as u64
         {
             return refuse("its column has too many strings for so few rows");
         }
+        Ok(())
+    }
+
+    /// Numbers the values of a function of one column.
+    fn tabulated_key(&mut self, expr: &Expression, numbering: Numbering) -> Translated<Key> {
+        self.check_strings(expr, numbering)?;
         let Table { index, results, valid } = self.table(expr)?;
         let (numbers, values) = ordinals(&results, numbering)?;
         Ok(Key {
@@ -245,10 +251,9 @@ impl Numbers<'_> {
         ) {
             return refuse("it is no integer");
         }
+        self.check_strings(expr, Numbering::Any)?;
         let Table { index, results, valid } = self.table(expr)?;
-        let keys = (0..results.len())
-            .map(|row| exact_key(&ScalarValue::try_from_array(&results, row)?))
-            .collect::<Translated<Vec<_>>>()?;
+        let Some(keys) = keys_of(&results) else { return refuse("it has a decimal of more than 128 bits") };
         let least = keys.iter().flatten().min().copied().unwrap_or(0);
         let words: Option<Vec<u32>> =
             keys.iter().map(|key| key.unwrap_or(least).checked_sub(least)?.try_into().ok()).collect();
