@@ -17,7 +17,7 @@ use fearless_simd_macros::simd;
 use super::chunk::Integer;
 use super::codec::{flip_negative, with_integer};
 use super::planes::prefetch_for_writing;
-use super::{Codec, Encoding, LINE_ROWS, Layout, SIMD};
+use super::{Codec, Encoding, LINE_ROWS, Layout, SIMD, has_narrow_keys};
 
 /// An array's values so far, with a byte for each boolean and a number for each string.
 struct Values {
@@ -116,11 +116,11 @@ impl<'a> Decoder<'a> {
         if strings.array.is_empty() {
             return Ok(new_null_array(data_type, numbers.len()));
         }
-        let DataType::Dictionary(key, _) = data_type else { return strings.take(&numbers) };
+        let DataType::Dictionary(..) = data_type else { return strings.take(&numbers) };
         let mut keyed = DictionaryArray::try_new(numbers, Arc::clone(&strings.array))?;
         // A cast above us converts unused values too, so they are dropped. With narrow keys, though,
         // batches must share their values, or joining them could overflow the keys.
-        if key.primitive_width() > Some(2) {
+        if !has_narrow_keys(data_type) {
             keyed = garbage_collect_dictionary(&keyed)?;
         }
         cast(&keyed, data_type)

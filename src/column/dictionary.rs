@@ -22,6 +22,11 @@ const MAX_BYTES: usize = 16 << 20;
 /// Where ascending runs are shorter than this, searching each is no faster than comparing all strings.
 const SHORT_RUN: usize = 16;
 
+/// Whether this is a dictionary type with too few keys for the values of several batches.
+pub(crate) fn has_narrow_keys(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Dictionary(key, _) if key.primitive_width() < Some(4))
+}
+
 #[derive(Default)]
 struct Entries {
     numbers: HashMap<Arc<str>, u16>,

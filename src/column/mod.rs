@@ -21,6 +21,7 @@ use std::sync::LazyLock;
 
 pub(crate) use codec::{Codec, Layout, codes_of, float_from_key, float_key, keys_of, scalar_key};
 pub(crate) use decoder::{Decoder, array_from_keys};
+pub(crate) use dictionary::has_narrow_keys;
 pub(crate) use encoding::{Encoding, Recoding, low_bits};
 pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};
 pub(crate) use segment::{CodedColumn, Column, Lot, SEGMENT_ROWS, Segment};

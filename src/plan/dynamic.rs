@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeIterator, TreeNodeRecursion};
 use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr};
@@ -21,7 +21,7 @@ use super::input::table_column;
 use super::leftover::{Hints, Leftover};
 use super::operator::Plan;
 use super::translate::{Expression, Refusal, Scope, column_of, substitute, translate_filter};
-use crate::column::Layout;
+use crate::column::{Layout, has_narrow_keys};
 use crate::program::Predicate;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,9 +68,8 @@ impl DynamicFilters {
         columns: impl Iterator<Item = Option<usize>> + Clone,
     ) -> Option<Self> {
         // Stock fails to find the bounds of some keys that have no codes, and to list many of a narrow dictionary.
-        let has_codes = |key: &&Expression| match key.data_type(schema) {
-            Ok(DataType::Dictionary(index, _)) if index.primitive_width() < Some(4) => false,
-            key => key.is_ok_and(|key| Layout::of(&key).is_some()),
+        let has_codes = |key: &&Expression| {
+            key.data_type(schema).is_ok_and(|key| Layout::of(&key).is_some() && !has_narrow_keys(&key))
         };
         let repeats_a_column =
             |expr: &Expression| columns_in(expr).iter().any(|&column| columns.clone().nth(column).flatten().is_some());

@@ -16,7 +16,7 @@ use super::leftover::{Hints, Leftover};
 use super::operator::{Batches, counted};
 use super::resize::resized;
 use super::source::FileReader;
-use crate::column::Segment;
+use crate::column::{Segment, has_narrow_keys};
 use crate::cpu::TILE_ROWS;
 use crate::table::{BatchReader, Execution, Piece, Selection, Task};
 
@@ -55,8 +55,9 @@ pub(super) struct Output {
     late_filters: Vec<(Vec<usize>, Arc<Leftover>)>,
     /// What `early_filters` and `reader` read.
     host_columns: Vec<usize>,
-    /// Whether it has a filter, and so joins small batches as stock's filter would.
     is_filtered: bool,
+    /// Not where a column's arrays each have their own dictionary, whose keys could overflow.
+    can_join: bool,
     files: Option<FileReader>,
     empty: OnceLock<RecordBatch>,
 }
@@ -80,6 +81,9 @@ impl Output {
         columns.retain(|&column| format.loaded[column]);
         let host_columns =
             early_filters.iter().flat_map(|leftover| &leftover.columns).chain(&columns).copied().collect();
+        let uncoded = projection.iter().filter(|&&column| filter.execution.snapshot.columns[column].domain.is_err());
+        let uncoded = format.schema.project(&Vec::from_iter(uncoded.copied()))?;
+        let can_join = !uncoded.flattened_fields().iter().any(|field| has_narrow_keys(field.data_type()));
         Ok(Self {
             execution: Arc::clone(&filter.execution),
             schema: Arc::new(format.schema.project(&projection)?),
@@ -90,6 +94,7 @@ impl Output {
             late_filters,
             host_columns,
             is_filtered: !filter.is_empty(),
+            can_join,
             files: files.cloned(),
             empty: OnceLock::new(),
         })
@@ -179,7 +184,7 @@ impl Output {
         if piece.rows.count() == 0 {
             return Ok(vec![self.no_rows()]);
         }
-        let join = self.is_filtered && piece.rows.count() <= batch_size;
+        let join = self.is_filtered && self.can_join && piece.rows.count() <= batch_size;
         if join { self.reader.read_joined(segment, &piece) } else { self.reader.read(segment, &piece) }
     }
 
@@ -211,7 +216,8 @@ impl Output {
         partition: usize,
         context: &TaskContext,
     ) -> SendableRecordBatchStream {
-        let batches = resized(batches, Arc::clone(&self.schema), context.session_config().batch_size(), limit, join);
+        let size = context.session_config().batch_size();
+        let batches = resized(batches, Arc::clone(&self.schema), size, limit, join && self.can_join);
         counted(&self.execution, Arc::clone(&self.schema), batches, partition)
     }
 }

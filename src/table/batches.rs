@@ -7,7 +7,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use datafusion::arrow::compute::{BatchCoalescer, filter, take};
-use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::{Result, internal_err};
 
@@ -136,6 +136,11 @@ impl Choice {
 
     fn apply(&self, array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
         match self {
+            // Arrow's `take` finds no rows in lists of size zero.
+            Self::Listed(rows) if matches!(array.data_type(), DataType::FixedSizeList(_, 0)) => {
+                let chosen = (0..array.len() as u32).map(|row| rows.values().binary_search(&row).is_ok());
+                filter(array, &Vec::from_iter(chosen).into())
+            }
             Self::Listed(rows) => take(array, rows, None),
             Self::Masked(first, mask) => filter(&array.slice(*first, mask.len()), mask),
         }

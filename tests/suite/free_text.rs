@@ -127,3 +127,16 @@ async fn arrays_of_any_length_stay_beside_their_decoded_rows() {
         assert_eq!(counted, text(&stock, guarded).await);
     }
 }
+
+#[tokio::test]
+async fn arrays_whose_dictionaries_would_overflow_are_not_joined() {
+    let context = session(on_cpu());
+    let create = "SET datafusion.execution.batch_size = 1000;
+        CREATE TABLE t AS SELECT value AS v, arrow_cast('d' || (value / 10), 'Dictionary(Int8, Utf8)') AS d FROM range(6000);
+        SET datafusion.execution.batch_size = 8192; SELECT * FROM bwd_decompose('t')";
+    text(&context, create).await;
+    for (limit, rows) in [("", 1800), ("LIMIT 5", 5)] {
+        let run = run(&context, &format!("SELECT v, d FROM t WHERE v % 10 < 3 {limit}")).await;
+        assert_eq!(run.batches.iter().map(|batch| batch.num_rows()).sum::<usize>(), rows);
+    }
+}

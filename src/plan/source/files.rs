@@ -206,9 +206,7 @@ async fn load_share(
     let columns = format.loaded_columns();
     for file in files {
         let mut described = file.clone();
-        // A file's first byte range comes to stand for all of it.
         if format.loaded.contains(&false)
-            && file.range.as_ref().is_none_or(|range| range.start == 0)
             && let Some(footer) = reader.footer(&file, &context).await
         {
             described = described.with_extension(footer);
