@@ -194,6 +194,8 @@ async fn every_kernel_path_runs() {
     for context in [&context, &reference] {
         text(context, &format!("{create}; {dimension}")).await;
     }
+    // Oclgrind runs one kernel at a time, so no scan may have several partitions.
+    text(&context, "SET datafusion.optimizer.enable_round_robin_repartition = false").await;
     let list: Vec<_> = (0..40).map(|row: i64| (row * 10368889 % 16777216).to_string()).collect();
     let queries = [
         "SELECT count(*) FROM t WHERE (a BETWEEN 1000001 AND 9000001 OR b < 77777) AND few <> 1".to_owned(),
