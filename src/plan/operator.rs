@@ -34,6 +34,12 @@ pub(crate) fn partitions_for(rows: usize, threads: usize) -> usize {
     (rows / PARTITION_ROWS).clamp(1, threads.max(1))
 }
 
+/// What counts of an operator's `rows` towards `bwd.min_device_rows`. Its partitions queue for a device, while on the
+/// CPU they run side by side.
+pub(super) fn rows_for_device(rows: usize, properties: &PlanProperties) -> usize {
+    rows.div_ceil(properties.partitioning.partition_count().div_ceil(2))
+}
+
 pub(crate) fn estimated_bytes(schema: &Schema, rows: usize) -> Precision<usize> {
     let row: usize = schema.fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(24)).sum();
     Precision::Inexact(rows * row)

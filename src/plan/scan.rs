@@ -18,7 +18,7 @@ use super::dynamic::{Demands, DynamicFilters, hinted};
 use super::explain::Facts;
 use super::filter::Filter;
 use super::operator::{
-    Batches, PARTITION_ROWS, debug_by_name, estimated_bytes, leaf_methods, partitions_for, properties,
+    Batches, PARTITION_ROWS, debug_by_name, estimated_bytes, leaf_methods, partitions_for, properties, rows_for_device,
 };
 use super::row_groups;
 use super::stream::Output;
@@ -109,6 +109,10 @@ impl BwdScanExec {
         self.stock_aggregate.get().inspect(|why| facts.add("stock_aggregates", format_args!("({why})")));
     }
 
+    fn tested_rows(&self) -> usize {
+        rows_for_device(self.filter.selection.rows_to_test(), &self.properties)
+    }
+
     fn has_filters(&self) -> bool {
         !self.filter.is_empty() || !self.dynamic.is_empty()
     }
@@ -131,7 +135,7 @@ impl BwdScanExec {
             Some(self.output.batches(
                 &stretch.rebound(snapshot, &predicate),
                 hints,
-                filter.selection.rows(),
+                rows_for_device(filter.selection.rows(), &self.properties),
                 false,
                 &context,
             ))
@@ -181,7 +185,7 @@ impl DisplayAs for BwdScanExec {
         self.explain_output(&mut facts);
         self.filter.explain(&mut facts);
         self.limit.inspect(|limit| facts.add("limit", limit));
-        facts.place(&self.filter.execution, self.filter.selection.rows_to_test());
+        facts.place(&self.filter.execution, self.tested_rows());
         facts.write(self.name(), format, f)
     }
 }
@@ -224,9 +228,7 @@ impl ExecutionPlan for BwdScanExec {
             selection = selection.take(limit);
         }
         let batches = match self.dynamic.are_in_use() {
-            false => {
-                self.output.batches(&selection, Arc::default(), self.filter.selection.rows_to_test(), false, &context)
-            }
+            false => self.output.batches(&selection, Arc::default(), self.tested_rows(), false, &context),
             true => self.clone().following_dynamic_filters(selection, Arc::clone(&context)),
         };
         // A sort tightens its filter only once it is handed the few rows that pass, so those do not wait for more.

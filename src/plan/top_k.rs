@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 
 use super::explain::Facts;
 use super::filter::Filter;
-use super::operator::{Batches, debug_by_name, leaf_methods, properties};
+use super::operator::{Batches, debug_by_name, leaf_methods, properties, rows_for_device};
 use super::scan::{BwdScanExec, partition_count};
 use super::stream::Output;
 use crate::column::SEGMENT_ROWS;
@@ -97,7 +97,10 @@ impl BwdTopKExec {
 
     async fn run(self, partition: usize, context: Arc<TaskContext>) -> Result<Batches> {
         let candidates = self.candidates.get_or_try_init(|| self.find_candidates()).await?.clone();
-        let (count, whole) = (self.properties.partitioning.partition_count(), self.filter.selection.rows());
+        let (count, whole) = (
+            self.properties.partitioning.partition_count(),
+            rows_for_device(self.filter.selection.rows(), &self.properties),
+        );
         let batches = stream::iter(candidates).flat_map(move |(selection, enough)| {
             let selection = selection.split(count).into_iter().nth(partition).unwrap_or_default();
             let mut missing = enough.unwrap_or(usize::MAX);
@@ -125,7 +128,7 @@ impl DisplayAs for BwdTopKExec {
         );
         facts.list("projection", self.output.schema.fields().iter().map(|field| field.name()));
         self.filter.explain(&mut facts);
-        facts.place(&self.filter.execution, self.filter.selection.rows());
+        facts.place(&self.filter.execution, rows_for_device(self.filter.selection.rows(), &self.properties));
         facts.write(self.name(), format, f)
     }
 }

@@ -178,7 +178,7 @@ impl Execution {
     }
 
     /// The tasks that yield the matching rows, in order, a launch at a time. Devices send
-    /// `columns` along. `whole` is how many rows the query tests, in this partition and others.
+    /// `columns` along. `whole` is how many of the query's rows count towards `bwd.min_device_rows`.
     /// `few` promises few matches, so that large launches need little memory.
     pub fn select(
         self: &Arc<Self>,
@@ -197,5 +197,5 @@ impl Execution {
 }
 
 fn too_small(options: &Options) -> String {
-    format!("the scan has fewer rows than bwd.min_device_rows ({})", options.min_device_rows)
+    format!("the scan has too few rows for bwd.min_device_rows ({})", options.min_device_rows)
 }

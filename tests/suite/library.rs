@@ -269,3 +269,16 @@ async fn nearly_unique_keys_go_to_stock_where_many_threads_would_idle() {
         assert_eq!((run.text().as_str(), run.has("BwdAggregateExec")), ("80003400036 429982", is_ours));
     }
 }
+
+#[tokio::test]
+async fn many_partitions_need_more_rows_for_a_device() {
+    let context = session(preferring_device().with_min_device_rows(200_000));
+    text(&context, "CREATE TABLE t AS SELECT value % 977 AS v FROM range(300000); SELECT * FROM bwd_decompose('t')")
+        .await;
+    for (threads, device_rows) in [(2, 300_000), (4, 0)] {
+        text(&context, &format!("SET datafusion.execution.target_partitions = {threads}")).await;
+        let run = run(&context, "SELECT v FROM t WHERE v < 5").await;
+        assert_eq!((run.metric("output_rows"), run.metric("device_rows")), (1540, device_rows));
+        assert_eq!(run.explain().contains("too few rows"), device_rows == 0);
+    }
+}

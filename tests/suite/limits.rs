@@ -77,7 +77,7 @@ async fn explain_says_what_runs_where() {
     assert!(
         text(&context, "SET bwd.min_device_rows = 20001; EXPLAIN SELECT b FROM t WHERE a < 9")
             .await
-            .contains("CPU (the scan has fewer rows than bwd.min_device_rows")
+            .contains("CPU (the scan has too few rows for bwd.min_device_rows")
     );
 }
 

@@ -27,7 +27,7 @@ use super::star::{Star, Top};
 use crate::plan::dynamic::{DynamicFilters, hinted};
 use crate::plan::explain::Facts;
 use crate::plan::input::Input;
-use crate::plan::operator::{Plan, SharedWork, debug_by_name, partition_of, properties, statistics};
+use crate::plan::operator::{Plan, SharedWork, debug_by_name, partition_of, properties, rows_for_device, statistics};
 use crate::plan::translate::{Expression, Translated};
 
 /// The plan that runs, and the memory of the dimensions' rows or of their indexes.
@@ -142,7 +142,7 @@ impl DisplayAs for BwdJoinExec {
             Top::Rows(scan) => scan.explain_output(&mut facts),
         }
         self.star.explain(&mut facts);
-        facts.place(&filter.execution, filter.selection.rows());
+        facts.place(&filter.execution, rows_for_device(filter.selection.rows(), &self.properties));
         self.why_stock.get().inspect(|why| facts.add("stock_joins", format_args!("({why})")));
         facts.write(self.name(), format, f)
     }
