@@ -53,10 +53,14 @@ impl Fetcher {
         pruned: &Count,
         context: &Arc<TaskContext>,
     ) -> Vec<Piece> {
-        let useful = filters.iter().filter(|filter| filter.can_prune_files).map(|filter| Arc::clone(&filter.expr));
+        let useful = filters.iter().filter(|filter| filter.pruning.is_some()).map(|filter| Arc::clone(&filter.expr));
         let Some(filter) = conjunction_opt(useful) else { return pieces };
-        let mut possible = Vec::new();
-        for Read { file, in_file, in_segment } in reads(segment, &pieces) {
+        let (mut reads, mut possible) = (reads(segment, &pieces), Vec::new());
+        for pruning in filters.iter().filter_map(|filter| filter.pruning.as_ref()) {
+            let mut kept = self.files.may_match(reads.iter().map(|read| &read.file), pruning).into_iter();
+            reads.retain(|_| kept.next() != Some(false));
+        }
+        for Read { file, in_file, in_segment } in reads {
             let runs = self.files.possible_rows(file, Arc::clone(&filter), context).await;
             possible.extend(moved(&runs.unwrap_or_else(|| vec![in_file.clone()]), &in_file, in_segment));
         }

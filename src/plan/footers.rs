@@ -43,7 +43,7 @@ pub(super) fn answer_from_footers(partial: &Plan, plan: &Plan) -> Option<Plan> {
 fn merged_footers(snapshot: &Snapshot, columns: &[usize]) -> Option<Statistics> {
     let files = snapshot.segments.iter().flat_map(|segment| &segment.origins).filter(|origin| origin.first_row == 0);
     let footers = files.map(|origin| {
-        let footer = origin.file.extension::<Footer>()?.statistics.as_ref()?;
+        let footer = origin.file.extension::<Footer>()?.statistics.as_deref()?;
         let column_statistics = columns.iter().map(|&column| footer.column_statistics.get(column).cloned());
         Some(Statistics { column_statistics: column_statistics.collect::<Option<_>>()?, ..*footer })
     });

@@ -11,7 +11,7 @@ use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
-use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
+use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicateBuilder};
 
 use super::fragments::Fragments;
 use super::remainder::with_fast_remainders;
@@ -37,8 +37,8 @@ pub(super) struct Leftover {
     pub why: String,
     /// Those that it reads, in order.
     pub columns: Vec<usize>,
-    /// Whether one of them stays in Parquet, and statistics or Bloom filters could rule out rows.
-    pub can_prune_files: bool,
+    /// Where one of them stays in Parquet, and statistics or Bloom filters could rule out rows.
+    pub pruning: Option<Arc<PruningPredicate>>,
     /// The same over `columns` alone, and their reader.
     narrowed: Expression,
     reader: BatchReader,
@@ -53,13 +53,11 @@ impl Leftover {
         let narrowed =
             substitute(&expr, |column| Arc::new(Column::new(format.schema.field(column).name(), position(column))))?;
         let (narrowed, reader) = (with_fast_remainders(narrowed)?, BatchReader::new(format, columns.clone())?);
-        let can_prune_files = columns.iter().any(|&column| !format.loaded[column])
-            && PruningPredicateBuilder::new()
-                .with_file_schema(Arc::clone(&format.schema))
-                .build(Arc::clone(&expr))
-                .is_some();
+        let pruning =
+            || PruningPredicateBuilder::new().with_file_schema(Arc::clone(&format.schema)).build(Arc::clone(&expr));
+        let pruning = columns.iter().any(|&column| !format.loaded[column]).then(pruning).flatten();
         let (fragments, share) = (Fragments::of(&expr), OnceLock::new());
-        Ok(Self { fragments, expr, why, columns, can_prune_files, narrowed, reader, share })
+        Ok(Self { fragments, expr, why, columns, pruning, narrowed, reader, share })
     }
 
     /// A flag for each row of a batch of its columns.

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::common::cast::as_int64_array;
+use datafusion::common::pruning::{PrunableStatistics, PruningStatistics};
 use datafusion::common::{Result, Statistics};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
@@ -14,6 +15,7 @@ use datafusion::functions::core::file_row_index;
 use datafusion::parquet::file::metadata::{PageIndexPolicy, ParquetMetaData};
 use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::projection::{ProjectionExpr, ProjectionExprs};
+use datafusion::physical_optimizer::pruning::PruningPredicate;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::TryStreamExt;
 
@@ -25,7 +27,7 @@ use crate::plan::translate::Expression;
 /// Attached to such a file when it is loaded.
 pub(in crate::plan) struct Footer {
     /// `None` unless the session collects them.
-    pub statistics: Option<Statistics>,
+    pub statistics: Option<Arc<Statistics>>,
     /// The first row of each row group.
     pub group_starts: Vec<usize>,
     /// The reader finds a row's number from its group's ordinal, which not every writer fills in.
@@ -55,7 +57,7 @@ impl FileReader {
         let starts =
             groups.clone().scan(0, |end, group| Some(std::mem::replace(end, *end + group.num_rows() as usize)));
         Some(Footer {
-            statistics: context.session_config().collect_statistics().then(statistics).flatten(),
+            statistics: context.session_config().collect_statistics().then(statistics).flatten().map(Arc::new),
             group_starts: starts.collect(),
             has_ordinals: groups.zip(0..).all(|(group, place)| group.ordinal().map(i64::from) == Some(place)),
         })
@@ -72,6 +74,21 @@ impl FileReader {
         // chunks. It does use an index that is in its cache. A file without one is still read.
         _ = self.metadata(&file, PageIndexPolicy::Optional, context).await;
         self.clone().checking(Some(&file.object_meta), &context.runtime_env())?.read(file, columns, context)
+    }
+
+    /// Whether each file's statistics allow a row that passes. No file is opened.
+    pub fn may_match<'a>(
+        &self,
+        files: impl Iterator<Item = &'a PartitionedFile>,
+        filter: &PruningPredicate,
+    ) -> Vec<bool> {
+        let schema = self.template.file_schema();
+        let statistics = files.map(|file| {
+            let known = file.extension::<Footer>().and_then(|footer| footer.statistics.clone());
+            known.unwrap_or_else(|| Arc::new(Statistics::new_unknown(schema)))
+        });
+        let files = PrunableStatistics::new(statistics.collect(), Arc::clone(schema));
+        filter.prune(&files).unwrap_or_else(|_| vec![true; files.num_containers()])
     }
 
     /// The selected rows of a file that its statistics, page index and Bloom filters do not rule out for `filter`, in
