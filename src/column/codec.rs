@@ -178,6 +178,11 @@ impl Codec {
         Some(Self { data_type: data_type.clone(), layout, dictionary })
     }
 
+    /// How many strings its dictionary has so far.
+    pub(super) fn string_count(&self) -> usize {
+        self.dictionary.as_ref().map_or(0, Dictionary::len)
+    }
+
     /// `None` where the array's values need more than 64 bits, or overflow the dictionary.
     pub(super) fn chunk(&self, array: &dyn Array) -> Option<Chunk> {
         if let Some(dictionary) = &self.dictionary {

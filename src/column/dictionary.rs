@@ -61,6 +61,10 @@ impl Dictionary {
         Self { value_type, capacity, sorts_new_strings, entries, values, ascending }
     }
 
+    pub fn len(&self) -> usize {
+        self.entries.read().strings.len()
+    }
+
     /// The number of each string, or `None` where the dictionary cannot hold them all.
     pub fn intern(&self, array: &dyn Array) -> Option<UInt16Array> {
         if let Some(keyed) = array.as_any_dictionary_opt() {

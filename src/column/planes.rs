@@ -154,15 +154,15 @@ impl Planes {
 pub(crate) struct PlanesWriter<'a> {
     planes: &'a mut [Line],
     stride: usize,
-    /// The low and the high halves of the codes of the current line.
-    halves: Box<[LineCodes; 2]>,
+    /// Those of the current line.
+    codes: Box<LineCodes>,
     rows: usize,
 }
 
 impl<'a> PlanesWriter<'a> {
     /// `planes` has room for a whole number of planes of `rows` rows.
     pub fn new(planes: &'a mut [Line], rows: usize) -> Self {
-        Self { planes, stride: Planes::stride_for(rows), halves: bytemuck::zeroed_box(), rows: 0 }
+        Self { planes, stride: Planes::stride_for(rows), codes: bytemuck::zeroed_box(), rows: 0 }
     }
 
     /// Appends the code of each item. Bits above the width are dropped.
@@ -171,13 +171,13 @@ impl<'a> PlanesWriter<'a> {
         while !items.is_empty() {
             let filled = self.rows % LINE_ROWS;
             let (now, later) = items.split_at(items.len().min(LINE_ROWS - filled));
-            let [low, high] = &mut *self.halves;
-            for (half, &item) in low.0[filled..].iter_mut().zip(now) {
-                *half = code(item) as u32;
-            }
-            if self.planes.len() > 32 * self.stride {
-                for (half, &item) in high.0[filled..].iter_mut().zip(now) {
-                    *half = (code(item) >> 32) as u32;
+            if self.planes.len() > LineCodes::NARROW_BITS as usize * self.stride {
+                for (wide, &item) in self.codes.wide[filled..].iter_mut().zip(now) {
+                    *wide = code(item);
+                }
+            } else {
+                for (narrow, &item) in self.codes.narrow()[filled..].iter_mut().zip(now) {
+                    *narrow = code(item) as u32;
                 }
             }
             self.rows += now.len();
@@ -189,21 +189,14 @@ impl<'a> PlanesWriter<'a> {
     }
 
     fn flush(&mut self) {
-        let (line, stride) = ((self.rows - 1) / LINE_ROWS, self.stride);
-        let (high, low) = self.planes.split_at_mut(self.planes.len().saturating_sub(32 * stride));
-        for (codes, planes) in self.halves.iter().zip([low, high]) {
-            if !planes.is_empty() {
-                dispatch!(*SIMD, simd => encode_line(simd, codes, planes, stride, line));
-            }
+        if !self.planes.is_empty() {
+            let line = (self.rows - 1) / LINE_ROWS;
+            dispatch!(*SIMD, simd => encode_line(simd, &mut self.codes, self.planes, self.stride, line));
         }
     }
 
     pub fn finish(mut self) {
-        let filled = self.rows % LINE_ROWS;
-        if filled > 0 {
-            // Kernels decode the padding too, so it must hold a valid code.
-            self.halves.iter_mut().for_each(|codes| codes.0[filled..].fill(0));
-            self.flush();
-        }
+        // Kernels decode the padding too, so it must hold a valid code.
+        self.extend(&[0; LINE_ROWS][..self.rows.next_multiple_of(LINE_ROWS) - self.rows], |zero| zero);
     }
 }

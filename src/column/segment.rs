@@ -60,7 +60,9 @@ impl Column {
 }
 
 enum Staged {
-    Chunk(Chunk),
+    /// With the source's array where that looks like free text, which later batches may keep from being decomposed.
+    /// Made again from the dictionary, its strings would lie in another order than its rows, and be slow to read.
+    Chunk(Chunk, Option<ArrayRef>),
     Arrow(ArrayRef),
     Unloaded,
 }
@@ -77,17 +79,18 @@ impl Lot {
         let mut arrays = batch.columns().iter();
         let stage = |(codec, &loaded): (&Option<Codec>, &bool)| {
             let Some(array) = loaded.then(|| arrays.next()).flatten() else { return Staged::Unloaded };
-            codec
-                .as_ref()
-                .and_then(|codec| codec.chunk(array))
-                .map_or_else(|| Staged::Arrow(Arc::clone(array)), Staged::Chunk)
+            let Some(codec) = codec else { return Staged::Arrow(Arc::clone(array)) };
+            let known = codec.string_count();
+            let Some(chunk) = codec.chunk(array) else { return Staged::Arrow(Arc::clone(array)) };
+            let is_mostly_new = 2 * (codec.string_count() - known) > array.len();
+            Staged::Chunk(chunk, is_mostly_new.then(|| Arc::clone(array)))
         };
         Self { rows: batch.num_rows(), columns: codecs.iter().zip(loaded).map(stage).collect() }
     }
 
     /// The memory that is freed once the segment is made.
     pub fn bytes(&self) -> usize {
-        self.columns.iter().map(|column| if let Staged::Chunk(chunk) = column { chunk.bytes() } else { 0 }).sum()
+        self.columns.iter().map(|column| if let Staged::Chunk(chunk, _) = column { chunk.bytes() } else { 0 }).sum()
     }
 }
 
@@ -155,7 +158,7 @@ struct PendingColumn<'a> {
 impl<'a> PendingColumn<'a> {
     /// `None` where the parts have no common encoding.
     fn new(parts: &[&'a Staged], rows: usize) -> Option<Self> {
-        let chunks = parts.iter().map(|part| if let Staged::Chunk(chunk) = part { Some(chunk) } else { None });
+        let chunks = parts.iter().map(|part| if let Staged::Chunk(chunk, _) = part { Some(chunk) } else { None });
         let chunks: Vec<&Chunk> = chunks.collect::<Option<_>>()?;
         let encoding = Chunk::common_encoding(chunks.iter().copied())?;
         let null_count = chunks.iter().filter_map(|chunk| chunk.nulls.as_ref()).map(|nulls| nulls.null_count()).sum();
@@ -189,8 +192,8 @@ fn keep_as_arrow(parts: &[&Staged], codec: Option<&Codec>) -> Result<Column, Arr
     let mut arrays = Vec::with_capacity(parts.len());
     for part in parts {
         arrays.push(match (part, codec) {
-            (Staged::Arrow(array), _) => Arc::clone(array),
-            (Staged::Chunk(chunk), Some(codec)) => {
+            (Staged::Arrow(array) | Staged::Chunk(_, Some(array)), _) => Arc::clone(array),
+            (Staged::Chunk(chunk, None), Some(codec)) => {
                 let encoding = chunk.encoding.unwrap_or(Encoding::constant(0));
                 codec.array(&encoding, &chunk.codes(&encoding), chunk.nulls.clone())?
             }

@@ -1,103 +1,207 @@
 //! Between 512 codes and one line of each of their planes, with SIMD.
 //!
-//! Bit matrices are transposed side by side in all lanes, 16 planes at a time, and perfect shuffles
-//! put the codes in row order.
+//! ```text
+//! eight planes --transpose bits, zip--> one byte of each code --zip--> codes
+//! ```
+//!
+//! Each step takes eight vectors, which fit the registers, and can be undone.
 
 use bytemuck::{Pod, Zeroable};
 use fearless_simd::prelude::*;
+use fearless_simd::u8x16;
 use fearless_simd_macros::simd;
 
 use super::planes::{LINE_ROWS, Line, prefetch};
 
-/// Up to 32 bits of the codes of one line's rows.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub(crate) struct LineCodes(pub [u32; LINE_ROWS]);
-
 /// Lines ahead that decoding asks for: hardware prefetchers lose track of 32 streams.
 pub(crate) const LINES_AHEAD: usize = 4;
 
-/// As wide as the processor's registers: 4, 8 or 16 words.
-type Vector<S> = <S as Simd>::u32s;
-/// Sixteen vectors, which about fit the registers.
-type Block<S> = [Vector<S>; 16];
+/// The codes of one line's rows, and room to transpose them.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct LineCodes {
+    /// For codes of more than [`Self::NARROW_BITS`].
+    pub wide: [u64; LINE_ROWS],
+    /// Each byte of the codes, from the lowest. The rows are in the order that [`zip`] leaves.
+    bytes: [[u8; LINE_ROWS]; 8],
+}
 
-/// `[f(0), ..., f(15)]`. The compiler does not unroll such loops itself, and then keeps a block in memory.
-macro_rules! block {
-    (|$index:ident| $vector:expr) => {
-        block!(@ $index, $vector, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+impl LineCodes {
+    pub const NARROW_BITS: u32 = u32::BITS;
+
+    /// For the other codes, in the same memory.
+    #[inline(always)]
+    pub fn narrow(&mut self) -> &mut [u32] {
+        &mut bytemuck::cast_slice_mut(&mut self.wide)[..LINE_ROWS]
+    }
+}
+
+/// As wide as the processor's registers: one, two or four blocks.
+type Vector<S> = <S as Simd>::u8s;
+type Eight<S> = [Vector<S>; 8];
+/// The bytes of a block. Shuffles on x86 are cheapest within one.
+const BLOCK: usize = 16;
+
+/// `[f(0), ..., f(7)]`. The compiler does not unroll such loops itself, and then keeps the vectors in memory.
+macro_rules! eight {
+    (|$index:ident| $each:expr) => {
+        eight!(@ $index, $each, 0 1 2 3 4 5 6 7)
     };
-    (@ $index:ident, $vector:expr, $($each:literal)*) => {
+    (@ $index:ident, $each:expr, $($number:literal)*) => {
         [$({
-            let $index: usize = $each;
-            $vector
+            let $index: usize = $number;
+            $each
         }),*]
     };
 }
 
-/// One of the two results of swapping the off-diagonal `SIZE` x `SIZE` blocks of bit matrices.
 #[inline(always)]
-fn swapped<S: Simd, const SIZE: u32>(upper: Vector<S>, lower: Vector<S>, want_lower: bool) -> Vector<S> {
-    let low = u32::MAX / ((1 << SIZE) + 1);
-    if want_lower { ((upper >> SIZE) & low) | (lower & !low) } else { (upper & low) | ((lower << SIZE) & !low) }
+fn load<S: Simd>(simd: S, bytes: &[u8], index: usize) -> Vector<S> {
+    Vector::<S>::from_slice(simd, &bytes[index * Vector::<S>::LEN..][..Vector::<S>::LEN])
 }
 
 #[inline(always)]
-fn swap_blocks<S: Simd, const SIZE: u32>(rows: Block<S>) -> Block<S> {
-    let size = SIZE as usize;
-    block!(|row| swapped::<S, SIZE>(rows[row & !size], rows[row | size], row & size != 0))
+fn store<S: Simd>(vector: Vector<S>, bytes: &mut [u8], index: usize) {
+    vector.store_slice(&mut bytes[index * Vector::<S>::LEN..][..Vector::<S>::LEN]);
 }
 
-/// Transposes the two 16 x 16 bit matrices that lie across the vectors in each lane.
+/// Swaps the off-diagonal `SIZE` x `SIZE` parts of bit matrices.
 #[inline(always)]
-fn transpose_bits<S: Simd>(rows: Block<S>) -> Block<S> {
-    swap_blocks::<S, 1>(swap_blocks::<S, 2>(swap_blocks::<S, 4>(swap_blocks::<S, 8>(rows))))
+fn swap_parts<S: Simd, const SIZE: u32>(rows: Eight<S>) -> Eight<S> {
+    let (size, low) = (SIZE as usize, u32::MAX / ((1 << SIZE) + 1));
+    eight!(|row| {
+        let (upper, lower): (S::u32s, S::u32s) = (rows[row & !size].bitcast(), rows[row | size].bitcast());
+        let changed = ((upper >> SIZE) ^ lower) & low;
+        if row & size == 0 { upper ^ (changed << SIZE) } else { lower ^ changed }.bitcast()
+    })
 }
 
-/// Swaps the roles of vectors and lanes by perfect shuffles, in each square of the block.
+/// Transposes the 8 x 8 bit matrix that lies across the vectors in each byte.
 #[inline(always)]
-fn transpose_lanes<S: Simd>(rows: Block<S>) -> Block<S> {
-    #[inline(always)]
-    fn shuffle<S: Simd>(rows: Block<S>) -> Block<S> {
-        let lanes = Vector::<S>::LEN;
-        block!(|row| {
-            let first = row / lanes * lanes + row % lanes / 2;
-            let (even, odd) = rows[first].interleave(rows[first + lanes / 2]);
-            if row.is_multiple_of(2) { even } else { odd }
-        })
+fn transpose_bits<S: Simd>(rows: Eight<S>) -> Eight<S> {
+    swap_parts::<S, 1>(swap_parts::<S, 2>(swap_parts::<S, 4>(rows)))
+}
+
+/// Interleaves the bytes of each block with those of the same block of `second`.
+#[inline(always)]
+fn interleave<S: Simd>(simd: S, first: Vector<S>, second: Vector<S>) -> [Vector<S>; 2] {
+    #[cfg(target_arch = "x86_64")]
+    if let fearless_simd::Level::Avx512(avx512) = simd.level() {
+        let [low, high] = interleave_avx512(avx512, first.as_slice(), second.as_slice());
+        return [load(simd, &low, 0), load(simd, &high, 0)];
+    } else if let fearless_simd::Level::Avx2(avx2) = simd.level() {
+        let [low, high] = interleave_avx2(avx2, first.as_slice(), second.as_slice());
+        return [load(simd, &low, 0), load(simd, &high, 0)];
     }
-    let rows = shuffle::<S>(shuffle::<S>(rows));
-    match Vector::<S>::LEN {
-        4 => rows,
-        8 => shuffle::<S>(rows),
-        _ => shuffle::<S>(shuffle::<S>(rows)),
+    let [mut low, mut high] = [first, second];
+    for start in (0..Vector::<S>::LEN).step_by(BLOCK) {
+        let (low, high) = (&mut low.as_mut_slice()[start..][..BLOCK], &mut high.as_mut_slice()[start..][..BLOCK]);
+        let both = u8x16::from_slice(simd, low).interleave(u8x16::from_slice(simd, high));
+        both.0.store_slice(low);
+        both.1.store_slice(high);
     }
+    [low, high]
 }
 
-/// Vector `index` of a transposed block has 16 bits of the rows from this one on, and above them
-/// 16 bits of the rows 16 further. The block's planes start at `first_word` of their lines.
-#[inline(always)]
-fn first_row<S: Simd>(first_word: usize, index: usize) -> usize {
-    let lanes = Vector::<S>::LEN;
-    32 * (first_word + index % lanes) + index / lanes * lanes
-}
+/// One instruction for all blocks, which the compiler does not find itself.
+#[cfg(target_arch = "x86_64")]
+macro_rules! interleave_on_x86 {
+    ($name:ident, $level:ident, $vector:ident, $bytes:literal, $low:ident, $high:ident) => {
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn $name(simd: $level, first: &[u8], second: &[u8]) -> [[u8; $bytes]; 2] {
+                use std::arch::x86_64::{$high, $low};
 
-/// Writes `codes` to line `line` of `planes`, which are `stride` lines long and 32 at most.
-#[simd]
-pub(super) fn encode_line<S: Simd>(simd: S, codes: &LineCodes, planes: &mut [Line], stride: usize, line: usize) {
-    let (lanes, width) = (Vector::<S>::LEN, planes.len() / stride);
-    let load = |row: usize| Vector::<S>::from_slice(simd, &codes.0[row..][..lanes]);
-    for first_bit in (0..width).step_by(16) {
-        for word in (0..Line::WORDS).step_by(lanes) {
-            let halves = block!(|index| {
-                let row = first_row::<S>(word, index);
-                swapped::<S, 16>(load(row), load(row + 16), first_bit > 0)
-            });
-            for (bits, plane) in
-                transpose_bits::<S>(transpose_lanes::<S>(halves)).iter().zip((0..width - first_bit).rev())
-            {
-                bits.store_slice(&mut planes[plane * stride + line].0[word..][..lanes]);
+                use fearless_simd::$vector;
+                let (first, second) =
+                    ($vector::from_slice(simd, first).into(), $vector::from_slice(simd, second).into());
+                let (low, high) = ($low(first, second), $high(first, second));
+                [$vector::simd_from(simd, low).into(), $vector::simd_from(simd, high).into()]
             }
+        );
+    };
+}
+#[cfg(target_arch = "x86_64")]
+interleave_on_x86!(interleave_avx2, Avx2, u8x32, 32, _mm256_unpacklo_epi8, _mm256_unpackhi_epi8);
+#[cfg(target_arch = "x86_64")]
+interleave_on_x86!(interleave_avx512, Avx512, u8x64, 64, _mm512_unpacklo_epi8, _mm512_unpackhi_epi8);
+
+/// A perfect shuffle of the bytes of the first `COUNT` vectors, block by block.
+#[inline(always)]
+fn shuffle<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
+    eight!(|row| interleave(simd, rows[row / 2], rows[row / 2 + COUNT / 2])[row % 2])
+}
+
+/// Takes a byte of each of the first four or eight vectors in turn. The result runs through the first block of each
+/// vector, then through the second, and so on.
+#[inline(always)]
+fn zip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
+    let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
+    if COUNT == 8 { shuffle::<S, COUNT>(simd, rows) } else { rows }
+}
+
+/// Undoes [`zip`]. Each shuffle rotates the bits of a byte's place by one, and four more complete the turn.
+#[inline(always)]
+fn unzip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
+    let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
+    shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows))
+}
+
+/// The first of the rows in this block of vector `index` of [`LineCodes::bytes`].
+#[inline(always)]
+fn first_row<S: Simd>(index: usize, block: usize) -> usize {
+    index / 8 * 8 * Vector::<S>::LEN + (8 * block + index % 8) * BLOCK
+}
+
+/// Makes codes of `SIZE` bytes from their lowest `used` bytes.
+#[inline(always)]
+fn join_bytes<S: Simd, const SIZE: usize>(simd: S, codes: &mut LineCodes, used: usize) {
+    let (blocks, _) = bytemuck::bytes_of_mut(&mut codes.wide).as_chunks_mut::<BLOCK>();
+    let bytes = eight!(|byte| if byte < used { &codes.bytes[byte] } else { &[0; LINE_ROWS] });
+    for index in 0..LINE_ROWS / Vector::<S>::LEN {
+        let rows = zip::<S, SIZE>(simd, eight!(|byte| load(simd, bytes[byte], index)));
+        for block in 0..Vector::<S>::LEN / BLOCK {
+            let blocks = &mut blocks[first_row::<S>(index, block) / BLOCK * SIZE..][..SIZE];
+            eight!(|part| if part < SIZE {
+                blocks[part].copy_from_slice(&rows[part].as_slice()[block * BLOCK..][..BLOCK]);
+            });
+        }
+    }
+}
+
+/// The inverse of [`join_bytes`].
+#[inline(always)]
+fn split_bytes<S: Simd, const SIZE: usize>(simd: S, codes: &mut LineCodes) {
+    let (blocks, _) = bytemuck::bytes_of(&codes.wide).as_chunks::<BLOCK>();
+    for index in 0..LINE_ROWS / Vector::<S>::LEN {
+        let mut rows = [Vector::<S>::splat(simd, 0); 8];
+        for block in 0..Vector::<S>::LEN / BLOCK {
+            let blocks = &blocks[first_row::<S>(index, block) / BLOCK * SIZE..][..SIZE];
+            eight!(|part| if part < SIZE {
+                rows[part].as_mut_slice()[block * BLOCK..][..BLOCK].copy_from_slice(&blocks[part]);
+            });
+        }
+        let rows = unzip::<S, SIZE>(simd, rows);
+        eight!(|byte| if byte < SIZE {
+            store::<S>(rows[byte], &mut codes.bytes[byte], index);
+        });
+    }
+}
+
+/// Writes `codes` to line `line` of `planes`, which are `stride` lines long.
+#[simd]
+pub(super) fn encode_line<S: Simd>(simd: S, codes: &mut LineCodes, planes: &mut [Line], stride: usize, line: usize) {
+    let width = planes.len() / stride;
+    match width as u32 {
+        ..=LineCodes::NARROW_BITS => split_bytes::<S, 4>(simd, codes),
+        _ => split_bytes::<S, 8>(simd, codes),
+    }
+    for (bytes, first_bit) in codes.bytes.iter().zip((0..width).step_by(8)) {
+        for part in 0..size_of::<Line>() / Vector::<S>::LEN {
+            let bits = transpose_bits::<S>(unzip::<S, 8>(simd, eight!(|index| load(simd, bytes, 8 * part + index))));
+            eight!(|bit| if let Some(plane) = width.checked_sub(first_bit + bit + 1) {
+                store::<S>(bits[bit], bytemuck::bytes_of_mut(&mut planes[plane * stride + line]), part);
+            });
         }
     }
 }
@@ -105,23 +209,24 @@ pub(super) fn encode_line<S: Simd>(simd: S, codes: &LineCodes, planes: &mut [Lin
 /// The inverse of [`encode_line`].
 #[simd]
 pub(crate) fn decode_line<S: Simd>(simd: S, planes: &[Line], stride: usize, line: usize, codes: &mut LineCodes) {
-    let (lanes, width, zero) = (Vector::<S>::LEN, planes.len() / stride, Vector::<S>::splat(simd, 0));
-    let mut lines = [&Line::EMPTY; 32];
-    for (own, plane) in lines.iter_mut().zip((0..width).rev()) {
-        prefetch(planes, plane * stride + line + LINES_AHEAD);
-        *own = &planes[plane * stride + line];
-    }
-    for word in (0..Line::WORDS).step_by(lanes) {
-        let mut halves = [[zero; 16]; 2];
-        for (half, lines) in halves.iter_mut().zip(lines.as_chunks::<16>().0).take(width.div_ceil(16)) {
-            let bits = block!(|bit| Vector::<S>::from_slice(simd, &lines[bit].0[word..][..lanes]));
-            *half = transpose_lanes::<S>(transpose_bits::<S>(bits));
-        }
-        let _: [(); 16] = block!(|index| {
-            let (row, [low, high]) = (first_row::<S>(word, index), [halves[0][index], halves[1][index]]);
-            swapped::<S, 16>(low, high, false).store_slice(&mut codes.0[row..][..lanes]);
-            swapped::<S, 16>(low, high, true).store_slice(&mut codes.0[row + 16..][..lanes]);
+    let width = planes.len() / stride;
+    for (bytes, first_bit) in codes.bytes.iter_mut().zip((0..width).step_by(8)) {
+        let lines = eight!(|bit| match width.checked_sub(first_bit + bit + 1) {
+            Some(plane) => {
+                prefetch(planes, plane * stride + line + LINES_AHEAD);
+                &planes[plane * stride + line]
+            }
+            None => &Line::EMPTY,
         });
+        for part in 0..size_of::<Line>() / Vector::<S>::LEN {
+            let bits = eight!(|bit| load(simd, bytemuck::bytes_of(lines[bit]), part));
+            let rows = zip::<S, 8>(simd, transpose_bits::<S>(bits));
+            eight!(|index| store::<S>(rows[index], bytes, 8 * part + index));
+        }
+    }
+    match width as u32 {
+        ..=LineCodes::NARROW_BITS => join_bytes::<S, 4>(simd, codes, width.div_ceil(8)),
+        _ => join_bytes::<S, 8>(simd, codes, width.div_ceil(8)),
     }
 }
 
@@ -135,17 +240,28 @@ mod tests {
 
     #[test]
     fn planes_hold_each_bit_at_every_vector_width() {
-        let (mut rng, levels) = (StdRng::seed_from_u64(0), instruction_sets());
-        for (level, width) in levels.into_iter().flat_map(|level| (0..=32).map(move |width| (level, width))) {
-            let codes = LineCodes(std::array::from_fn(|_| rng.random::<u32>().unbounded_shr(32 - width as u32)));
-            let (mut planes, mut decoded) = (vec![Line::EMPTY; 3 * width], LineCodes([7; LINE_ROWS]));
-            dispatch!(level, simd => encode_line(simd, &codes, &mut planes, 3, 1));
-            for (row, &code) in codes.0.iter().enumerate() {
-                let bits = planes.chunks(3).map(|plane| plane[1].0[row / 32] >> (row % 32) & 1);
-                assert_eq!(bits.fold(0, |code, bit| code << 1 | bit), code, "{level:?}, {width} bits");
+        let (mut rng, mut room) = (StdRng::seed_from_u64(0), LineCodes::zeroed());
+        for (level, width) in instruction_sets().into_iter().flat_map(|level| (0..=64).map(move |width| (level, width)))
+        {
+            let codes = Vec::from_iter((0..LINE_ROWS).map(|_| rng.random::<u64>().unbounded_shr(64 - width)));
+            let is_narrow = width <= LineCodes::NARROW_BITS;
+            match is_narrow {
+                true => room.narrow().iter_mut().zip(&codes).for_each(|(narrow, &code)| *narrow = code as u32),
+                false => room.wide.copy_from_slice(&codes),
             }
-            dispatch!(level, simd => decode_line(simd, &planes, 3, 1, &mut decoded));
-            assert_eq!(decoded.0, codes.0, "{level:?}, {width} bits");
+            let mut planes = vec![Line::EMPTY; 3 * width as usize];
+            dispatch!(level, simd => encode_line(simd, &mut room, &mut planes, 3, 1));
+            for (row, &code) in codes.iter().enumerate() {
+                let bits = planes.chunks(3).map(|plane| plane[1].0[row / 32] >> (row % 32) & 1);
+                assert_eq!(bits.fold(0, |code, bit| code << 1 | u64::from(bit)), code, "{level:?}, {width} bits");
+            }
+            rng.fill(bytemuck::bytes_of_mut(&mut room));
+            dispatch!(level, simd => decode_line(simd, &planes, 3, 1, &mut room));
+            let decoded = match is_narrow {
+                true => room.narrow().iter().map(|&code| code.into()).collect(),
+                false => room.wide.to_vec(),
+            };
+            assert_eq!(decoded, codes, "{level:?}, {width} bits");
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Reads the codes of chosen rows out of planes.
 
+use bytemuck::Zeroable;
 use fearless_simd::prelude::*;
-use fearless_simd::{dispatch, mask32x16, u32x16};
+use fearless_simd::{dispatch, u32x16};
 use fearless_simd_macros::simd;
 
-use super::lanes::{append, load_padded, pick};
+use super::lanes::{load_padded, pick};
 use super::{Mask, Rows};
-use crate::column::{CodedColumn, Decoder, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, prefetch};
+use crate::column::{CodedColumn, Decoder, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, low_bits, prefetch};
 
 /// Lines that are on their way from memory while listed rows are picked out of others.
 const LINES_IN_FLIGHT: usize = 64;
@@ -14,23 +15,39 @@ const LINES_IN_FLIGHT: usize = 64;
 /// With fewer rows in a line, moving their codes one by one beats compressing all vectors.
 const FEW_TO_MOVE: usize = 48;
 
-/// Fills `codes` with those of `rows` in line `index`. `half` is scratch space.
+/// Fills `codes` with those of `rows` in line `index`.
 #[simd]
 pub(super) fn decode_codes<S: Simd>(
     simd: S,
     planes: &Planes,
     (index, rows): (usize, &Line),
-    half: &mut LineCodes,
+    room: &mut LineCodes,
     codes: &mut [u64],
 ) {
-    let high_planes = planes.width().saturating_sub(32);
-    decode_line(simd, planes.slice(high_planes..planes.width()), planes.stride(), index, half);
-    close_up(simd, rows, half);
-    codes.iter_mut().zip(&half.0).for_each(|(code, &low)| *code = low.into());
-    if high_planes > 0 {
-        decode_line(simd, planes.slice(0..high_planes), planes.stride(), index, half);
-        close_up(simd, rows, half);
-        codes.iter_mut().zip(&half.0).for_each(|(code, &high)| *code |= u64::from(high) << 32);
+    match decode_rows(simd, planes, (index, rows), room) {
+        Codes::Narrow(narrow) => codes.iter_mut().zip(narrow).for_each(|(code, &narrow)| *code = narrow.into()),
+        Codes::Wide(wide) => codes.copy_from_slice(wide),
+    }
+}
+
+enum Codes<'a> {
+    Narrow(&'a [u32]),
+    Wide(&'a [u64]),
+}
+
+/// The codes of `rows` in line `index`.
+#[inline(always)]
+fn decode_rows<'a, S: Simd>(
+    simd: S,
+    planes: &Planes,
+    (index, rows): (usize, &Line),
+    room: &'a mut LineCodes,
+) -> Codes<'a> {
+    decode_line(simd, planes.slice(0..planes.width()), planes.stride(), index, room);
+    if planes.width() <= LineCodes::NARROW_BITS {
+        Codes::Narrow(close_up::<S, _, S::u32s>(simd, rows, room.narrow()))
+    } else {
+        Codes::Wide(close_up::<S, _, S::u64s>(simd, rows, &mut room.wide))
     }
 }
 
@@ -66,12 +83,12 @@ pub(crate) fn rescale(codes: &mut [u64], (scale, offset): (u64, u64)) {
 
 #[simd]
 fn gather_masked<S: Simd>(simd: S, planes: &Planes, mask: &Mask, codes: &mut Vec<u64>) {
-    let (mut half, mut count) = (LineCodes([0; LINE_ROWS]), 0);
+    let (mut room, mut count) = (LineCodes::zeroed(), 0);
     codes.resize(mask.count(), 0);
     for (index, line) in mask.occupied_lines() {
         let codes = &mut codes[count..][..line.count()];
         count += codes.len();
-        decode_codes(simd, planes, (index, line), &mut half, codes);
+        decode_codes(simd, planes, (index, line), &mut room, codes);
     }
 }
 
@@ -82,33 +99,32 @@ pub(crate) fn decode_masked(planes: &Planes, mask: &Mask, decoder: &mut Decoder)
 
 #[simd]
 fn decode_lines<S: Simd>(simd: S, planes: &Planes, mask: &Mask, decoder: &mut Decoder) {
-    let (mut half, mut whole) = (LineCodes([0; LINE_ROWS]), [0; LINE_ROWS]);
-    for (index, line) in mask.occupied_lines() {
-        if planes.width() <= 32 {
-            decode_line(simd, planes.slice(0..planes.width()), planes.stride(), index, &mut half);
-            close_up(simd, line, &mut half);
-            decoder.push(&half.0[..line.count()]);
-        } else {
-            let codes = &mut whole[..line.count()];
-            decode_codes(simd, planes, (index, line), &mut half, codes);
-            decoder.push(codes);
+    let mut room = LineCodes::zeroed();
+    for line in mask.occupied_lines() {
+        match decode_rows(simd, planes, line, &mut room) {
+            Codes::Narrow(codes) => decoder.push(codes),
+            Codes::Wide(codes) => decoder.push(codes),
         }
     }
 }
 
-/// Moves the codes of the rows in `line` to the front.
+/// Moves the codes of the rows in `line` to the front, and returns them.
 #[inline(always)]
-fn close_up<S: Simd>(simd: S, line: &Line, codes: &mut LineCodes) {
+fn close_up<'a, S: Simd, T: Copy, V: SimdBase<S, Element = T>>(simd: S, line: &Line, codes: &'a mut [T]) -> &'a [T] {
     let mut kept = 0;
     match line.count() {
-        LINE_ROWS => return,
-        ..FEW_TO_MOVE => return line.for_each_row(|row| (codes.0[kept], kept) = (codes.0[row], kept + 1)),
-        _ => {}
+        LINE_ROWS => return codes,
+        ..FEW_TO_MOVE => line.for_each_row(|row| (codes[kept], kept) = (codes[row], kept + 1)),
+        _ => {
+            for first in (0..LINE_ROWS).step_by(V::LEN) {
+                let rows = line.words()[first / 64] >> (first % 64) & low_bits(V::LEN as u32);
+                let vector = V::from_slice(simd, &codes[first..][..V::LEN]);
+                vector.compress(V::Mask::from_bitmask(simd, rows)).store_slice(&mut codes[kept..][..V::LEN]);
+                kept += rows.count_ones() as usize;
+            }
+        }
     }
-    for (index, &rows) in bytemuck::cast_ref::<_, [u16; 32]>(line).iter().enumerate() {
-        let vector = u32x16::from_slice(simd, &codes.0[16 * index..][..16]);
-        kept += append(vector, mask32x16::from_bitmask(simd, rows.into()), &mut codes.0[kept..]);
-    }
+    &codes[..kept]
 }
 
 /// Shifts the bits of `rows` from plane `from` on into `codes`, which hold the bits before it.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
 use fearless_simd::dispatch;
 
 use super::Rows;
@@ -22,9 +23,9 @@ pub(crate) fn sample(column: &CodedColumn, rows: usize, count: usize) -> Vec<u64
 pub(crate) fn sketch_planes(planes: &Planes, rows: usize, approximation: &Approximation) -> Planes {
     let mut storage = Storage::new(approximation.bits as usize * planes.stride());
     let mut writer = PlanesWriter::new(storage.lines_mut(), rows);
-    let (mut codes, mut half) = ([0; LINE_ROWS], LineCodes([0; LINE_ROWS]));
+    let (mut codes, mut room) = ([0; LINE_ROWS], LineCodes::zeroed());
     for (line, start) in (0..rows).step_by(LINE_ROWS).enumerate() {
-        dispatch!(*SIMD, simd => decode_codes(simd, planes, (line, &Line::FULL), &mut half, &mut codes));
+        dispatch!(*SIMD, simd => decode_codes(simd, planes, (line, &Line::FULL), &mut room, &mut codes));
         writer.extend(&codes[..LINE_ROWS.min(rows - start)], |code| approximation.bucket(code));
     }
     writer.finish();

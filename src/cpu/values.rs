@@ -1,5 +1,6 @@
 //! The tests that need each row's whole code: sets, keys and comparisons.
 
+use bytemuck::Zeroable;
 use fearless_simd::prelude::*;
 use fearless_simd::u8x64;
 use fearless_simd_macros::simd;
@@ -22,7 +23,7 @@ struct Values {
 
 impl Values {
     fn new() -> Self {
-        Self { values: [0; LINE_ROWS], scratch: LineCodes([0; LINE_ROWS]) }
+        Self { values: [0; LINE_ROWS], scratch: LineCodes::zeroed() }
     }
 
     /// The codes, rescaled by `meaning`, of the rows of `line` or, unless they are few, of all.

@@ -57,12 +57,12 @@ impl Fetcher {
         let Some(filter) = conjunction_opt(useful) else { return pieces };
         let (mut reads, mut possible) = (reads(segment, &pieces), Vec::new());
         for pruning in filters.iter().filter_map(|filter| filter.pruning.as_ref()) {
-            let mut kept = self.files.may_match(reads.iter().map(|read| &read.file), pruning).into_iter();
+            let mut kept = self.files.may_match(reads.iter().map(|read| &*read.file), pruning).into_iter();
             reads.retain(|_| kept.next() != Some(false));
         }
-        for Read { file, in_file, in_segment } in reads {
-            let runs = self.files.possible_rows(file, Arc::clone(&filter), context).await;
-            possible.extend(moved(&runs.unwrap_or_else(|| vec![in_file.clone()]), &in_file, in_segment));
+        for read @ Read { in_file, in_segment, .. } in &reads {
+            let runs = self.files.possible_rows(read.selected(), Arc::clone(&filter), context).await;
+            possible.extend(moved(&runs.unwrap_or_else(|| vec![in_file.clone()]), in_file, *in_segment));
         }
         if possible.is_empty() {
             pruned.add(pieces.iter().map(|piece| piece.rows.count()).sum());
@@ -97,7 +97,7 @@ impl Fetcher {
         let (this, context) = (Arc::clone(self), Arc::clone(context));
         let fetched = stream::iter(reads(segment, pieces)).then(move |read| {
             let (this, context) = (Arc::clone(&this), Arc::clone(&context));
-            async move { this.files.read_unchanged(read.file, &this.unloaded, &context).await }
+            async move { this.files.read_unchanged(read.selected(), &this.unloaded, &context).await }
         });
         let mut flags = BooleanBufferBuilder::new(0);
         pieces.iter().for_each(|piece| piece.rows.flag_in_cover(&mut flags));
@@ -116,11 +116,21 @@ impl Fetcher {
 
 /// The chosen rows of a segment that come from one stretch of a file.
 struct Read {
-    /// With the cover of those rows selected. Parquet is slow to pick many short runs.
-    file: PartitionedFile,
+    file: Arc<PartitionedFile>,
+    /// The cover of those rows in the file. Parquet is slow to pick many short runs.
+    runs: Vec<Range<usize>>,
     /// The whole stretch, and where it starts in the segment.
     in_file: Range<usize>,
     in_segment: usize,
+}
+
+impl Read {
+    /// The file with the runs selected.
+    fn selected(&self) -> PartitionedFile {
+        let total = self.file.extension::<FileRows>().map_or(self.in_file.end, |rows| rows.0);
+        let rows = RowSelection::from_consecutive_ranges(self.runs.iter().cloned(), total);
+        PartitionedFile::clone(&self.file).with_extension(ParquetRowSelection::new(rows))
+    }
 }
 
 fn reads(segment: &StoredSegment, pieces: &[Piece]) -> Vec<Read> {
@@ -129,10 +139,8 @@ fn reads(segment: &StoredSegment, pieces: &[Piece]) -> Vec<Read> {
     let read = |origin: &Origin| {
         let (in_segment, in_file) = (end, origin.first_row..origin.first_row + origin.rows);
         end += origin.rows;
-        let mut runs = moved(&chosen, &(in_segment..end), in_file.start).peekable();
-        runs.peek()?;
-        let rows = RowSelection::from_consecutive_ranges(runs, origin.file.extension::<FileRows>()?.0);
-        Some(Read { file: (*origin.file).clone().with_extension(ParquetRowSelection::new(rows)), in_file, in_segment })
+        let runs = Vec::from_iter(moved(&chosen, &(in_segment..end), in_file.start));
+        (!runs.is_empty()).then(|| Read { file: Arc::clone(&origin.file), runs, in_file, in_segment })
     };
     segment.origins.iter().filter_map(read).collect()
 }

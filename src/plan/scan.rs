@@ -49,21 +49,25 @@ pub(super) struct BwdScanExec {
 
 debug_by_name!(BwdScanExec);
 
-/// How many partitions it is worth to select and decode in. Wide rows are shared out sooner.
-pub(super) fn partition_count(filter: &Filter, output: &Output) -> usize {
+/// How many partitions it is worth to select and decode in.
+pub(super) fn partition_count(filter: &Filter, output: &Output, limit: Option<usize>) -> usize {
+    if filter.is_empty() && limit.is_some_and(|limit| limit <= PARTITION_ROWS) {
+        return 1;
+    }
     let (rows, threads) = (filter.selection.rows(), filter.execution.options.threads);
-    partitions_for(rows * output.projection.len().div_ceil(2).max(1), threads.min(rows.div_ceil(PART_ROWS)))
+    // Wide rows are shared out sooner.
+    let count =
+        partitions_for(rows * output.projection.len().div_ceil(2).max(1), threads.min(rows.div_ceil(PART_ROWS)));
+    // Stock's filters take far longer over a row than ours, so each batch that they get is worth a thread.
+    let is_slow = !filter.leftovers.is_empty() && !output.fetches() && limit.is_none();
+    let batches = if is_slow { filter.estimate_on_codes() as usize / PART_ROWS } else { 0 };
+    count.max(batches.min(threads))
 }
 
 impl BwdScanExec {
     pub fn new(filter: Filter, output: Arc<Output>, limit: Option<usize>) -> Self {
-        let first_rows_do = filter.is_empty() && limit.is_some_and(|limit| limit <= PARTITION_ROWS);
-        // Stock's filters take far longer over a row than ours, so each batch that they get is worth a thread.
-        let is_slow = !filter.leftovers.is_empty() && !output.fetches() && limit.is_none();
-        let batches = if is_slow { filter.estimate_on_codes() as usize / PART_ROWS } else { 0 };
-        let count = partition_count(&filter, &output).max(batches.min(filter.execution.options.threads));
         Self {
-            properties: properties(Arc::clone(&output.schema), if first_rows_do { 1 } else { count }),
+            properties: properties(Arc::clone(&output.schema), partition_count(&filter, &output, limit)),
             filter: Arc::new(filter),
             output,
             limit,
@@ -110,7 +114,9 @@ impl BwdScanExec {
     }
 
     fn tested_rows(&self) -> usize {
-        rows_for_device(self.filter.selection.rows_to_test(), &self.properties)
+        let selection = &self.filter.selection;
+        let rows = if self.dynamic.are_in_use() { selection.rows() } else { selection.rows_to_test() };
+        rows_for_device(rows, &self.properties)
     }
 
     fn has_filters(&self) -> bool {
@@ -120,9 +126,9 @@ impl BwdScanExec {
     /// Reads the dynamic filters when first polled and, while they may change, again before each further stretch of rows.
     fn following_dynamic_filters(self, mut selection: Selection, context: Arc<TaskContext>) -> Batches {
         // A sort's filter improves quickly at first, and then ever more slowly.
-        let mut rows = FIRST_STRETCH_ROWS / 4;
+        let mut lengths = std::iter::successors(Some(FIRST_STRETCH_ROWS), |rows| rows.checked_mul(4));
         let batches = std::iter::from_fn(move || {
-            rows = if self.dynamic.are_complete() { usize::MAX } else { rows.saturating_mul(4) };
+            let rows = lengths.next().filter(|_| !self.dynamic.are_complete()).unwrap_or(usize::MAX);
             let (filter, snapshot) = (&self.filter, &self.filter.execution.snapshot);
             let stretch = if self.output.fetches() {
                 row_groups::take(snapshot, &mut selection, rows)
@@ -135,7 +141,7 @@ impl BwdScanExec {
             Some(self.output.batches(
                 &stretch.rebound(snapshot, &predicate),
                 hints,
-                rows_for_device(filter.selection.rows(), &self.properties),
+                self.tested_rows(),
                 false,
                 &context,
             ))

@@ -55,7 +55,6 @@ pub(super) struct Output {
     late_filters: Vec<(Vec<usize>, Arc<Leftover>)>,
     /// What `early_filters` and `reader` read.
     host_columns: Vec<usize>,
-    is_filtered: bool,
     /// Not where a column's arrays each have their own dictionary, whose keys could overflow.
     can_join: bool,
     files: Option<FileReader>,
@@ -93,7 +92,6 @@ impl Output {
             early_filters,
             late_filters,
             host_columns,
-            is_filtered: !filter.is_empty(),
             can_join,
             files: files.cloned(),
             empty: OnceLock::new(),
@@ -165,7 +163,7 @@ impl Output {
         }
     }
 
-    /// Leftover filters run one at a time, so that each sees only the survivors of the last.
+    /// Leftover filters run one at a time, so that a later one can skip the rows that an earlier one drops.
     fn decode(
         &self,
         segment: &Segment,
@@ -184,7 +182,7 @@ impl Output {
         if piece.rows.count() == 0 {
             return Ok(vec![self.no_rows()]);
         }
-        let join = self.is_filtered && self.can_join && piece.rows.count() <= batch_size;
+        let join = self.can_join && piece.rows.count() <= batch_size;
         if join { self.reader.read_joined(segment, &piece) } else { self.reader.read(segment, &piece) }
     }
 

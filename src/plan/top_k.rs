@@ -54,7 +54,7 @@ impl BwdTopKExec {
         let (execution, rows) = (&scan.filter.execution, scan.filter.selection.rows());
         let partitions = match execution.devices(rows) {
             // Any number of rows may tie.
-            _ if !all_keys => partition_count(&scan.filter, &scan.output),
+            _ if !all_keys => partition_count(&scan.filter, &scan.output, None),
             Ok(_) => 1,
             Err(_) => (rows / SEGMENT_ROWS).clamp(1, execution.options.threads.max(1)),
         };
@@ -68,6 +68,10 @@ impl BwdTopKExec {
             candidates: Arc::default(),
             properties: properties(scan.schema(), partitions),
         }
+    }
+
+    fn tested_rows(&self) -> usize {
+        rows_for_device(self.filter.selection.rows(), &self.properties)
     }
 
     async fn find_candidates(&self) -> Result<Vec<Candidates>> {
@@ -97,10 +101,7 @@ impl BwdTopKExec {
 
     async fn run(self, partition: usize, context: Arc<TaskContext>) -> Result<Batches> {
         let candidates = self.candidates.get_or_try_init(|| self.find_candidates()).await?.clone();
-        let (count, whole) = (
-            self.properties.partitioning.partition_count(),
-            rows_for_device(self.filter.selection.rows(), &self.properties),
-        );
+        let (count, whole) = (self.properties.partitioning.partition_count(), self.tested_rows());
         let batches = stream::iter(candidates).flat_map(move |(selection, enough)| {
             let selection = selection.split(count).into_iter().nth(partition).unwrap_or_default();
             let mut missing = enough.unwrap_or(usize::MAX);
@@ -128,7 +129,7 @@ impl DisplayAs for BwdTopKExec {
         );
         facts.list("projection", self.output.schema.fields().iter().map(|field| field.name()));
         self.filter.explain(&mut facts);
-        facts.place(&self.filter.execution, rows_for_device(self.filter.selection.rows(), &self.properties));
+        facts.place(&self.filter.execution, self.tested_rows());
         facts.write(self.name(), format, f)
     }
 }

@@ -137,7 +137,7 @@ impl Choice {
     fn apply(&self, array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
         match self {
             // Arrow's `take` finds no rows in lists of size zero.
-            Self::Listed(rows) if matches!(array.data_type(), DataType::FixedSizeList(_, 0)) => {
+            Self::Listed(rows) if has_lists_of_size_zero(array.data_type()) => {
                 let chosen = (0..array.len() as u32).map(|row| rows.values().binary_search(&row).is_ok());
                 filter(array, &Vec::from_iter(chosen).into())
             }
@@ -145,6 +145,12 @@ impl Choice {
             Self::Masked(first, mask) => filter(&array.slice(*first, mask.len()), mask),
         }
     }
+}
+
+fn has_lists_of_size_zero(data_type: &DataType) -> bool {
+    let is_one = |field: &&Field| matches!(field.data_type(), DataType::FixedSizeList(_, 0));
+    data_type.is_nested()
+        && Schema::new([Arc::new(Field::new("", data_type.clone(), true))]).flattened_fields().iter().any(is_one)
 }
 
 /// The `count` rows that `choices` name, as one array.
@@ -208,4 +214,22 @@ fn nulls(column: &CodedColumn, rows: &Rows, scratch: &mut Vec<u64>) -> Option<Nu
         }
     };
     Some(NullBuffer::new(valid)).filter(|nulls| nulls.null_count() > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use datafusion::arrow::array::{FixedSizeListArray, Int32Array, StructArray};
+
+    use super::*;
+
+    #[test]
+    fn listed_rows_are_chosen_from_lists_of_size_zero() {
+        let (item, values) = (Field::new_list_field(DataType::Int32, true), Int32Array::new_null(0));
+        let lists = FixedSizeListArray::try_new_with_length(item.into(), 0, Arc::new(values), None, 9).unwrap();
+        let (lists, numbers): (ArrayRef, ArrayRef) = (Arc::new(lists), Arc::new(Int32Array::from_iter_values(0..9)));
+        let nested = StructArray::try_from(vec![("lists", Arc::clone(&lists)), ("numbers", numbers)]).unwrap();
+        for array in [lists, Arc::new(nested)] {
+            assert_eq!(&Choice::Listed(vec![4, 5].into()).apply(&array).unwrap(), &array.slice(4, 2));
+        }
+    }
 }

@@ -215,9 +215,8 @@ impl Numbers<'_> {
     }
 
     /// One thread evaluates a function on each string, where stock has many for the rows.
-    fn check_strings(&self, expr: &Expression, numbering: Numbering) -> Translated<()> {
-        let text = self.scope.only_column(expr).filter(|&column| self.scope.layout(column) == Some(Layout::Text));
-        if let Some((column, rows)) = text.zip(self.rows)
+    fn check_strings(&self, column: usize, numbering: Numbering) -> Translated<()> {
+        if let Some(rows) = self.rows.filter(|_| self.scope.layout(column) == Some(Layout::Text))
             && self.scope.domain(column)?.max_code >= FEW_STRINGS.max(rows / numbering.cost()) as u64
         {
             return refuse("its column has too many strings for so few rows");
@@ -227,8 +226,7 @@ impl Numbers<'_> {
 
     /// Numbers the values of a function of one column.
     fn tabulated_key(&mut self, expr: &Expression, numbering: Numbering) -> Translated<Key> {
-        self.check_strings(expr, numbering)?;
-        let Table { index, results, valid } = self.table(expr)?;
+        let Table { index, results, valid } = self.table(expr, numbering)?;
         let (numbers, values) = ordinals(&results, numbering)?;
         Ok(Key {
             node: self.builder.lookup(index, numbers),
@@ -240,7 +238,7 @@ impl Numbers<'_> {
 
     /// The rows where a function of one column is not NULL.
     pub fn tabulated_validity(&mut self, expr: &Expression) -> Translated<Predicate> {
-        self.table(expr).map(|table| table.valid)
+        self.table(expr, Numbering::Any).map(|table| table.valid)
     }
 
     /// An integer function of one column.
@@ -251,8 +249,7 @@ impl Numbers<'_> {
         ) {
             return refuse("it is no integer");
         }
-        self.check_strings(expr, Numbering::Any)?;
-        let Table { index, results, valid } = self.table(expr)?;
+        let Table { index, results, valid } = self.table(expr, Numbering::Any)?;
         let Some(keys) = keys_of(&results) else { return refuse("it has a decimal of more than 128 bits") };
         let least = keys.iter().flatten().min().copied().unwrap_or(0);
         let words: Option<Vec<u32>> =
@@ -265,10 +262,11 @@ impl Numbers<'_> {
         })
     }
 
-    fn table(&mut self, expr: &Expression) -> Translated<Table> {
+    fn table(&mut self, expr: &Expression, numbering: Numbering) -> Translated<Table> {
         let Some(column) = self.scope.only_column(expr) else {
             return refuse("it is no function of one decomposed column");
         };
+        self.check_strings(column, numbering)?;
         let (scope, limit) = (self.scope, (self.scope.snapshot.rows as u64 / 256).clamp(SMALL_TABLE, LARGE_TABLE));
         self.require_whole(column)?;
         let rank = self.rank(column)?;
