@@ -3,7 +3,10 @@
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayData, ArrayRef, BooleanArray, UInt16Array, make_array, new_null_array};
+use arrow_select::dictionary::garbage_collect_dictionary;
+use datafusion::arrow::array::{
+    ArrayData, ArrayRef, BooleanArray, DictionaryArray, UInt16Array, make_array, new_null_array,
+};
 use datafusion::arrow::buffer::{BooleanBuffer, MutableBuffer, NullBuffer};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, i256};
@@ -114,9 +117,12 @@ impl<'a> Decoder<'a> {
             return Ok(new_null_array(data_type, numbers.len()));
         }
         let DataType::Dictionary(..) = data_type else { return strings.take(&numbers) };
+        let mut keyed = DictionaryArray::try_new(numbers, Arc::clone(&strings.array))?;
         // A cast above us converts unused values too, so they are dropped. With narrow keys, though,
         // batches must share their values, or joining them could overflow the keys.
-        let keyed = if has_narrow_keys(data_type) { strings.keyed(numbers) } else { strings.compacted(numbers) }?;
+        if !has_narrow_keys(data_type) {
+            keyed = garbage_collect_dictionary(&keyed)?;
+        }
         cast(&keyed, data_type)
     }
 }

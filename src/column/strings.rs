@@ -2,12 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, DictionaryArray, GenericStringArray, OffsetSizeTrait, UInt16Array,
-};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, GenericStringArray, OffsetSizeTrait, UInt16Array};
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::compute::take;
-use datafusion::arrow::datatypes::{DataType, UInt16Type};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::error::ArrowError;
 
 use super::prefetch;
@@ -38,36 +36,6 @@ impl Strings {
             DataType::LargeUtf8 => self.take_contiguous::<i64>(numbers),
             _ => take(&self.array, numbers, None),
         }
-    }
-
-    /// An Arrow dictionary with all the strings as its values.
-    pub fn keyed(&self, numbers: UInt16Array) -> Result<DictionaryArray<UInt16Type>, ArrowError> {
-        DictionaryArray::try_new(numbers, Arc::clone(&self.array))
-    }
-
-    /// The same with only the strings that it uses, still in their order.
-    pub fn compacted(&self, numbers: UInt16Array) -> Result<DictionaryArray<UInt16Type>, ArrowError> {
-        // Setting bits instead would make each row wait for the last one in its word.
-        let mut places = vec![0u16; self.array.len().next_multiple_of(64)];
-        match numbers.nulls() {
-            None => numbers.values().iter().for_each(|&number| places[usize::from(number)] = 1),
-            Some(_) => numbers.iter().flatten().for_each(|number| places[usize::from(number)] = 1),
-        }
-        let (mut used, mut count) = (vec![0; numbers.len() + 1], 0);
-        for (chunk, places) in places.as_chunks_mut::<64>().0.iter_mut().enumerate() {
-            if places.iter().fold(0, |any, place| any | place) != 0 {
-                for (number, place) in (64 * chunk..).zip(places) {
-                    used[count] = number as u16;
-                    count += usize::from(std::mem::replace(place, count as u16));
-                }
-            }
-        }
-        if count == self.array.len() {
-            return self.keyed(numbers);
-        }
-        used.truncate(count);
-        let keys = numbers.unary(|number| places.get(usize::from(number)).copied().unwrap_or(0));
-        DictionaryArray::try_new(keys, self.take(&used.into())?)
     }
 
     fn take_contiguous<O: OffsetSizeTrait>(&self, numbers: &UInt16Array) -> Result<ArrayRef, ArrowError> {
@@ -134,8 +102,6 @@ fn write_growing(bytes: &mut Vec<u8>, start: usize, string: &str, limit: usize) 
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use datafusion::arrow::array::StringArray;
     use datafusion::arrow::compute::cast;
     use rand::prelude::*;
@@ -146,7 +112,7 @@ mod tests {
     fn strings_of_any_length_are_taken_as_arrow_takes_them() {
         let mut rng = StdRng::seed_from_u64(0);
         for case in 0..300 {
-            let (count, longest) = (rng.random_range(1..[40, 1000][case % 7 / 5]), [1, 6, 20, 70][case % 4]);
+            let (count, longest) = (rng.random_range(1..40), [1, 6, 20, 70][case % 4]);
             let mut string = || -> String {
                 (0..rng.random_range(0..longest)).map(|_| ['a', 'b', 'c', 'é'][rng.random_range(0..4)]).collect()
             };
@@ -157,11 +123,6 @@ mod tests {
             let taken = Strings::new(Arc::clone(&strings)).take(&numbers).unwrap();
             taken.to_data().validate_full().unwrap();
             assert_eq!(&taken, &take(&strings, &numbers, None).unwrap());
-
-            let used = UInt16Array::from_iter_values(BTreeSet::from_iter(numbers.iter().flatten()));
-            let compacted = Strings::new(Arc::clone(&strings)).compacted(numbers).unwrap();
-            assert_eq!(compacted.values(), &take(&strings, &used, None).unwrap());
-            assert_eq!(&take(compacted.values(), compacted.keys(), None).unwrap(), &taken);
         }
     }
 }
