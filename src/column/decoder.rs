@@ -104,6 +104,11 @@ impl<'a> Decoder<'a> {
     pub fn push(&mut self, codes: &[impl Copy + Into<u64>]) {
         let (Encoding { base, step, .. }, codes) = (self.encoding, codes.iter().map(|&code| code.into()));
         match step {
+            // The compiler does not vectorise a sum of 128 bits that is then cut to 8 or 16.
+            _ if with_integer!(self.values.layout, T => size_of::<T>()) <= size_of::<u32>() => {
+                let key = move |code: u64| (base as u32).wrapping_add((code as u32).wrapping_mul(step as u32));
+                self.values.extend(codes.map(move |code| key(code).into()))
+            }
             1 => self.values.extend(codes.map(move |code: u64| base + i128::from(code))),
             _ => self.values.extend(codes.map(move |code: u64| base + i128::from(code.wrapping_mul(step)))),
         }
