@@ -9,7 +9,7 @@ use super::folds::{FewGroups, reduce, scatter};
 use super::gather::rescale;
 use super::{Mask, Rows, SegmentView, evaluate, gather, popcount};
 use crate::column::{LINE_ROWS, SIMD, low_bits};
-use crate::program::{Aggregation, Approximation, Fold, Node, Step, Totals};
+use crate::program::{Aggregation, Approximation, Fold, Node, Operator, Step, Totals};
 
 /// Rows computed at a time, so that all nodes' words stay in cache.
 const VECTOR_ROWS: usize = LINE_ROWS;
@@ -107,6 +107,12 @@ impl Aggregator {
                 Node::Affine { input, scale, offset } => {
                     map(words, &inputs[input], |word| word.wrapping_mul(scale).wrapping_add(offset))
                 }
+                Node::Apply(Operator::Divide, left, right)
+                    if let Node::Constant(divisor @ 2..=0xFFFF_FFFF) = self.program.nodes[right]
+                        && inputs[left].iter().fold(0, |all, word| all | word) <= u32::MAX.into() =>
+                {
+                    map(words, &inputs[left], dividing_by(divisor as u32))
+                }
                 Node::Apply(operator, left, right) => operator.apply(&inputs[left], &inputs[right], words),
                 Node::Lookup { input, ref table } => map(words, &inputs[input], |word| table[word as usize].into()),
                 Node::Position { input, ref keys } => map(words, &inputs[input], |word| keys.find(word).0 as u64),
@@ -183,6 +189,18 @@ fn map(results: &mut [u64], inputs: &[u64], function: impl Fn(u64) -> u64) {
     }
 }
 
+/// Divides words of 32 bits by multiplying with the reciprocal, which has vector instructions. With 64 bits of it,
+/// rounded up, the error stays below `1 / divisor`. The divisor is 2 at least.
+#[inline(always)]
+fn dividing_by(divisor: u32) -> impl Fn(u64) -> u64 {
+    let reciprocal = u64::MAX / u64::from(divisor) + 1;
+    let (high, low) = (reciprocal >> 32, reciprocal & 0xFFFF_FFFF);
+    move |word| {
+        let word = word & 0xFFFF_FFFF;
+        (word * high + ((word * low) >> 32)) >> 32
+    }
+}
+
 /// Replaces `flags` by all ones for each of `rows` that passes `steps`, and zero for the others.
 fn flag_rows(steps: Option<&[Step]>, segment: SegmentView, rows: &Rows, flags: &mut Vec<u64>) {
     flags.clear();
@@ -213,6 +231,25 @@ fn spread_flags<S: Simd>(_: S, rows: &Mask, passing: &Mask, flags: &mut Vec<u64>
                 rest &= rest - 1;
                 flag(row)
             }));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_reciprocal_divides_exactly() {
+        let mut rng = StdRng::seed_from_u64(0);
+        let random = Vec::from_iter((0..3000).map(|case| (rng.random::<u32>() >> (case % 32)).max(2)));
+        for divisor in [2, 3, 7, 1 << 16, 1 << 31, u32::MAX].into_iter().chain(random) {
+            let last_multiple = u32::MAX / divisor * divisor;
+            for word in [0, divisor - 1, divisor, last_multiple - 1, last_multiple, u32::MAX, rng.random()] {
+                assert_eq!(dividing_by(divisor)(word.into()), u64::from(word / divisor), "{word} / {divisor}");
+            }
         }
     }
 }

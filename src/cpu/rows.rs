@@ -17,7 +17,7 @@ pub(crate) const TILE_ROWS: usize = 64 * LINE_ROWS;
 /// Below one row in this many, a list beats a mask for any purpose.
 const SPARSE: usize = 32;
 /// Below one row in this many, picking their bits beats decoding whole lines.
-const THIN: usize = 7;
+const THIN: usize = 10;
 
 /// A bitmap over consecutive lines.
 #[derive(Clone, Debug, Default)]

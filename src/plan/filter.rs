@@ -11,7 +11,7 @@ use datafusion::physical_expr::create_physical_expr;
 
 use super::explain::{Facts, sql};
 use super::leftover::Leftover;
-use super::translate::{Expression, Refusal, Scope, Translated, check_nesting, translate_filter};
+use super::translate::{Expression, Refusal, Scope, Translated, check_nesting, many_strings, refuse, translate_filter};
 use crate::program::Predicate;
 use crate::table::{Execution, Selection};
 
@@ -20,6 +20,27 @@ const MAX_ESTIMATED_LEFTOVERS: usize = 4;
 
 pub(super) fn physical(expr: &Expr, schema: &DFSchema, props: &ExecutionProps) -> Result<Expression> {
     create_physical_expr(expr, schema, props, &PhysicalPlanningContext::default())
+}
+
+/// Refuses those that would test more distinct strings than the others are expected to leave rows.
+fn translate_conjuncts(execution: &Execution, conjuncts: &[Expression]) -> Vec<Translated<Predicate>> {
+    let (snapshot, scope) = (&execution.snapshot, Scope::of(&execution.snapshot));
+    let may_wait = conjuncts.len() > 1 && !execution.options.require_device;
+    let early = |expr| match may_wait.then(|| many_strings(scope, expr)).flatten() {
+        Some(strings) => Err(strings),
+        None => Ok(translate_filter(scope, expr)),
+    };
+    let early: Vec<_> = conjuncts.iter().map(early).collect();
+    let rows_left = early.iter().any(Result::is_err).then(|| {
+        let others = Predicate::all(early.iter().flatten().flatten().cloned());
+        Selection::new(snapshot, &others).allowing_for_skew((snapshot.rows as f64 * others.selectivity()) as usize)
+    });
+    let translations = early.into_iter().zip(conjuncts).map(|(early, expr)| match early {
+        Ok(translation) => translation,
+        Err(strings) if rows_left < Some(strings) => refuse("its column has too many strings for so few rows"),
+        Err(_) => translate_filter(scope, expr),
+    });
+    translations.collect()
 }
 
 /// The rows that a query wants of a table.
@@ -36,10 +57,11 @@ pub(super) struct Filter {
 
 impl Filter {
     pub fn new(execution: Arc<Execution>, filters: &[Expr], schema: &DFSchema, props: &ExecutionProps) -> Result<Self> {
+        let conjuncts = filters.iter().flat_map(split_conjunction).map(|logical| physical(logical, schema, props));
+        let conjuncts = conjuncts.collect::<Result<Vec<_>>>()?;
         let (mut translated, mut parts, mut leftovers) = (Vec::new(), Vec::new(), Vec::new());
-        for logical in filters.iter().flat_map(split_conjunction) {
-            let expr = physical(logical, schema, props)?;
-            match translate_filter(Scope::of(&execution.snapshot), &expr) {
+        for (translation, expr) in translate_conjuncts(&execution, &conjuncts).into_iter().zip(conjuncts) {
+            match translation {
                 Ok(predicate) => {
                     parts.push(predicate);
                     translated.push(expr);

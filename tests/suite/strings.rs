@@ -61,19 +61,37 @@ async fn many_strings_keep_their_order_as_more_arrive() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_function_of_many_strings_is_tabulated_only_for_many_rows() {
+async fn a_function_of_many_values_is_tabulated_only_for_many_rows() {
     let (ours, stock) = (session(on_cpu()), stock());
-    let create = "CREATE TABLE t AS SELECT value AS id, concat('m', value * 7919 % 3001) AS s FROM range(200000)";
+    let create = "CREATE TABLE t AS SELECT value AS id, concat('m', value * 7919 % 3001) AS s, value * 7919 % 3001 AS n FROM range(200000)";
     text(&ours, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
     text(&stock, create).await;
     for rows in [100, 200_000] {
         for query in [
             format!("SELECT substr(s, 3), count(*) FROM t WHERE id < {rows} GROUP BY 1 ORDER BY 1"),
             format!("SELECT min(substr(s, 3)), max(substr(s, 3)) FROM t WHERE id < {rows}"),
+            format!("SELECT abs(n - 50), count(*) FROM t WHERE id < {rows} GROUP BY 1 ORDER BY 1"),
+            format!("SELECT sum(abs(n - 50)) FROM t WHERE id < {rows}"),
         ] {
             let found = run(&ours, &query).await;
             assert_eq!(found.text(), text(&stock, &query).await, "{query}");
             assert_eq!(found.has("BwdAggregateExec"), rows > 100, "{}", found.explain());
         }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_filter_on_many_strings_tests_the_rows_where_those_are_fewer() {
+    let (ours, stock) = (session(on_cpu()), stock());
+    let create = "CREATE TABLE t AS SELECT value AS id, concat('m', value * 7919 % 3001) AS s FROM range(50000)";
+    text(&ours, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
+    text(&stock, create).await;
+    for (filter, on_rows) in
+        [("s LIKE '%12%' AND id < 900", true), ("s LIKE '%12%' AND id < 9000", false), ("s > 'm2' AND id < 900", false)]
+    {
+        let query = format!("SELECT count(*), sum(id) FROM t WHERE {filter}");
+        let found = run(&ours, &query).await;
+        assert_eq!(found.text(), text(&stock, &query).await, "{query}");
+        assert_eq!(found.explain().contains("left_to_stock"), on_rows, "{}", found.explain());
     }
 }

@@ -13,7 +13,7 @@ use datafusion::physical_expr::expressions::Column;
 use super::arithmetic::Int;
 use super::casts::{cast_input, nanoseconds};
 use super::numbers::{Number, Numbers, Value};
-use super::{Expression, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, column_of, literal, refuse};
+use super::{Expression, FEW_VALUES, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, column_of, literal, refuse};
 use crate::column::{Layout, array_from_keys, keys_of};
 use crate::program::{NodeId, Predicate};
 use crate::table::Snapshot;
@@ -21,8 +21,6 @@ use crate::table::Snapshot;
 /// Evaluating a function on this many values is always cheap, and on more only beside a large table.
 const SMALL_TABLE: u64 = 1 << 16;
 const LARGE_TABLE: u64 = 1 << 22;
-/// Numbering this many strings is always cheap.
-const FEW_STRINGS: usize = 1 << 11;
 /// A day, an hour and a quarter of one, in nanoseconds. Days begin on one of these in every zone in use.
 const BUCKETS: [i128; 3] = [86_400_000_000_000, 3_600_000_000_000, 900_000_000_000];
 
@@ -34,7 +32,7 @@ pub(super) enum Numbering {
 }
 
 impl Numbering {
-    /// What one thread spends on a value, in rows that stock aggregates meanwhile.
+    /// What one thread spends on a string, in rows that stock aggregates meanwhile.
     fn cost(self) -> usize {
         if self == Self::Ascending { 64 } else { 8 }
     }
@@ -214,14 +212,11 @@ impl Numbers<'_> {
         self.tabulated_key(expr, Numbering::Ascending)
     }
 
-    /// One thread evaluates a function on each string, where stock has many for the rows.
-    fn check_strings(&self, column: usize, numbering: Numbering) -> Translated<()> {
-        if let Some(rows) = self.rows.filter(|_| self.scope.layout(column) == Some(Layout::Text))
-            && self.scope.domain(column)?.max_code >= FEW_STRINGS.max(rows / numbering.cost()) as u64
-        {
-            return refuse("its column has too many strings for so few rows");
-        }
-        Ok(())
+    /// How many values of a column it pays to evaluate a function on. One thread does that, where stock has many for
+    /// the rows, and is quicker with those of numbers than of strings.
+    fn affordable_values(&self, column: usize, numbering: Numbering) -> u64 {
+        let cost = numbering.cost() * if self.scope.layout(column) == Some(Layout::Text) { 1 } else { 4 };
+        self.rows.map_or(u64::MAX, |rows| FEW_VALUES.max(rows / cost) as u64)
     }
 
     /// Numbers the values of a function of one column.
@@ -266,12 +261,14 @@ impl Numbers<'_> {
         let Some(column) = self.scope.only_column(expr) else {
             return refuse("it is no function of one decomposed column");
         };
-        self.check_strings(column, numbering)?;
         let (scope, limit) = (self.scope, (self.scope.snapshot.rows as u64 / 256).clamp(SMALL_TABLE, LARGE_TABLE));
         self.require_whole(column)?;
         let rank = self.rank(column)?;
-        if rank.max >= limit {
-            return self.calendar_table(expr, column, rank, limit);
+        let affordable = self.affordable_values(column, numbering);
+        if rank.max >= limit.min(affordable) {
+            let why = if rank.max < limit { " for so few rows" } else { "" };
+            let table = self.calendar_table(expr, column, rank, (4 * limit).min(affordable))?;
+            return table.map_or_else(|| refuse(format!("its column has too many possible values{why}")), Ok);
         }
         let results = self.scope.tabulate(expr, column)?;
         let (nulls, ranks) = (results.logical_nulls(), rank.max as usize + 1);
@@ -285,7 +282,8 @@ impl Numbers<'_> {
     }
 
     /// A calendar function of a timestamp, with one result for each stretch of time on which it is constant.
-    fn calendar_table(&mut self, expr: &Expression, column: usize, rank: Int, limit: u64) -> Translated<Table> {
+    /// `None` for other functions, and for more than `limit` stretches.
+    fn calendar_table(&mut self, expr: &Expression, column: usize, rank: Int, limit: u64) -> Translated<Option<Table>> {
         let (domain, column_type) = (self.scope.domain(column)?, self.scope.schema().field(column).data_type().clone());
         let tick =
             nanoseconds(&column_type).filter(|_| matches!(column_type, DataType::Timestamp(..) | DataType::Date64));
@@ -293,7 +291,7 @@ impl Numbers<'_> {
         for size in tick.iter().flat_map(|tick| buckets.iter().map(move |bucket| bucket / tick)) {
             let start = domain.base.div_euclid(size) * size;
             let count = (domain.max_key() - start) / size + 1;
-            if count > (4 * limit).into() {
+            if count > limit.into() {
                 break;
             }
             let results = |within: i128| {
@@ -304,13 +302,10 @@ impl Numbers<'_> {
             let (first, last) = (results(0)?, results(size - 1)?);
             if first == last && first.logical_null_count() == 0 {
                 let bucket = self.builder.divide(rank.affine(domain.step.into(), domain.base - start)?, size)?;
-                return Ok(Table {
-                    index: self.builder.raw(bucket),
-                    results: Arc::clone(&first),
-                    valid: self.scope.not_null(column),
-                });
+                let (index, valid) = (self.builder.raw(bucket), self.scope.not_null(column));
+                return Ok(Some(Table { index, results: first, valid }));
             }
         }
-        refuse("its column has too many possible values")
+        Ok(None)
     }
 }

@@ -24,12 +24,15 @@ use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, Literal};
 pub(in crate::plan) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
-pub(in crate::plan) use predicate::{check_nesting, translate_filter};
+pub(in crate::plan) use predicate::{check_nesting, many_strings, translate_filter};
 pub(in crate::plan) use scope::Scope;
 
 use crate::column::scalar_key;
 
 pub(in crate::plan) type Expression = Arc<dyn PhysicalExpr>;
+
+/// Evaluating a function on this many values is always cheap.
+const FEW_VALUES: usize = 1 << 11;
 
 /// Why an expression is left to stock.
 #[derive(Clone, Debug)]

@@ -15,7 +15,7 @@ use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr, IsNotNullEx
 use rayon::prelude::*;
 
 use super::casts::Monotone;
-use super::{Expression, Scope, Translated, column_of, literal, refuse};
+use super::{Expression, FEW_VALUES, Scope, Translated, column_of, literal, refuse};
 use crate::column::Layout;
 use crate::program::{MAX_NESTING, Predicate};
 
@@ -41,6 +41,13 @@ pub(in crate::plan) fn translate_filter(scope: Scope, expr: &Expression) -> Tran
         column.and_then(|column| logic.by_dictionary(expr, column, true).ok()).ok_or(refusal)
     })?;
     check_nesting(&predicate).map(|()| predicate)
+}
+
+/// How many distinct strings [`translate_filter`] would evaluate `expr` on, unless they are few.
+pub(in crate::plan) fn many_strings(scope: Scope, expr: &Expression) -> Option<usize> {
+    let column = scope.only_column(expr).filter(|&column| scope.layout(column) == Some(Layout::Text))?;
+    let count = scope.domain(column).ok()?.max_code as usize + 1;
+    (count > FEW_VALUES && Logic { scope, visits: Cell::new(0) }.by_search(expr, true).is_none()).then_some(count)
 }
 
 pub(in crate::plan) fn check_nesting(predicate: &Predicate) -> Translated<()> {
