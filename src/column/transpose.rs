@@ -22,7 +22,7 @@ pub(crate) const LINES_AHEAD: usize = 4;
 pub(crate) struct LineCodes {
     /// For codes of more than [`Self::NARROW_BITS`].
     pub wide: [u64; LINE_ROWS],
-    /// Each byte of the codes, from the lowest. The rows are in the order that [`zip`] leaves.
+    /// Each byte of the codes, from the lowest.
     bytes: [[u8; LINE_ROWS]; 8],
 }
 
@@ -132,10 +132,26 @@ fn shuffle<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
     eight!(|row| interleave(simd, rows[row / 2], rows[row / 2 + COUNT / 2])[row % 2])
 }
 
-/// Takes a byte of each of the first four or eight vectors in turn. The result runs through the first block of each
-/// vector, then through the second, and so on.
+/// Deals out runs of `BLOCK / COUNT` bytes to the blocks in turn, so that shuffling within blocks leaves all in order.
+/// `UNDO` collects them again.
+#[inline(always)]
+fn deal<S: Simd, const COUNT: usize, const UNDO: bool>(simd: S, vector: Vector<S>) -> Vector<S> {
+    let sources = const {
+        let (mut sources, mut byte, run, blocks) = ([0; 64], 0, BLOCK / COUNT, Vector::<S>::LEN / BLOCK);
+        while byte < Vector::<S>::LEN {
+            let dealt = byte / run % blocks * BLOCK + byte / run / blocks * run + byte % run;
+            sources[if UNDO { byte } else { dealt }] = if UNDO { dealt } else { byte } as u8;
+            byte += 1;
+        }
+        sources
+    };
+    if Vector::<S>::LEN == BLOCK { vector } else { vector.swizzle_dyn(load(simd, &sources, 0)) }
+}
+
+/// Takes a byte of each of the first four or eight vectors in turn.
 #[inline(always)]
 fn zip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
+    let rows = eight!(|row| deal::<S, COUNT, false>(simd, rows[row]));
     let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
     if COUNT == 8 { shuffle::<S, COUNT>(simd, rows) } else { rows }
 }
@@ -144,43 +160,27 @@ fn zip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
 #[inline(always)]
 fn unzip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
     let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
-    shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows))
-}
-
-/// The first of the rows in this block of vector `index` of [`LineCodes::bytes`].
-#[inline(always)]
-fn first_row<S: Simd>(index: usize, block: usize) -> usize {
-    index / 8 * 8 * Vector::<S>::LEN + (8 * block + index % 8) * BLOCK
+    let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
+    eight!(|row| deal::<S, COUNT, true>(simd, rows[row]))
 }
 
 /// Makes codes of `SIZE` bytes from their lowest `used` bytes.
 #[inline(always)]
 fn join_bytes<S: Simd, const SIZE: usize>(simd: S, codes: &mut LineCodes, used: usize) {
-    let (blocks, _) = bytemuck::bytes_of_mut(&mut codes.wide).as_chunks_mut::<BLOCK>();
     let bytes = eight!(|byte| if byte < used { &codes.bytes[byte] } else { &[0; LINE_ROWS] });
     for index in 0..LINE_ROWS / Vector::<S>::LEN {
         let rows = zip::<S, SIZE>(simd, eight!(|byte| load(simd, bytes[byte], index)));
-        for block in 0..Vector::<S>::LEN / BLOCK {
-            let blocks = &mut blocks[first_row::<S>(index, block) / BLOCK * SIZE..][..SIZE];
-            eight!(|part| if part < SIZE {
-                blocks[part].copy_from_slice(&rows[part].as_slice()[block * BLOCK..][..BLOCK]);
-            });
-        }
+        eight!(|part| if part < SIZE {
+            store::<S>(rows[part], bytemuck::bytes_of_mut(&mut codes.wide), SIZE * index + part);
+        });
     }
 }
 
 /// The inverse of [`join_bytes`].
 #[inline(always)]
 fn split_bytes<S: Simd, const SIZE: usize>(simd: S, codes: &mut LineCodes) {
-    let (blocks, _) = bytemuck::bytes_of(&codes.wide).as_chunks::<BLOCK>();
     for index in 0..LINE_ROWS / Vector::<S>::LEN {
-        let mut rows = [Vector::<S>::splat(simd, 0); 8];
-        for block in 0..Vector::<S>::LEN / BLOCK {
-            let blocks = &blocks[first_row::<S>(index, block) / BLOCK * SIZE..][..SIZE];
-            eight!(|part| if part < SIZE {
-                rows[part].as_mut_slice()[block * BLOCK..][..BLOCK].copy_from_slice(&blocks[part]);
-            });
-        }
+        let rows = eight!(|part| load(simd, bytemuck::bytes_of(&codes.wide), SIZE * index + part));
         let rows = unzip::<S, SIZE>(simd, rows);
         eight!(|byte| if byte < SIZE {
             store::<S>(rows[byte], &mut codes.bytes[byte], index);
