@@ -129,13 +129,17 @@ interleave_on_x86!(interleave_avx512, Avx512, u8x64, 64, _mm512_unpacklo_epi8, _
 /// A perfect shuffle of the bytes of the first `COUNT` vectors, block by block.
 #[inline(always)]
 fn shuffle<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
-    eight!(|row| interleave(simd, rows[row / 2], rows[row / 2 + COUNT / 2])[row % 2])
+    let pairs = eight!(|pair| match pair < COUNT / 2 {
+        true => interleave(simd, rows[pair], rows[(pair + COUNT / 2) % 8]),
+        false => [rows[pair]; 2],
+    });
+    eight!(|row| pairs[row / 2][row % 2])
 }
 
-/// Deals out runs of `BLOCK / COUNT` bytes to the blocks in turn, so that shuffling within blocks leaves all in order.
-/// `UNDO` collects them again.
+/// Deals out runs of `BLOCK / COUNT` bytes to each vector's blocks in turn, so that shuffling within blocks leaves
+/// all in order. `UNDO` collects them again.
 #[inline(always)]
-fn deal<S: Simd, const COUNT: usize, const UNDO: bool>(simd: S, vector: Vector<S>) -> Vector<S> {
+fn deal<S: Simd, const COUNT: usize, const UNDO: bool>(simd: S, rows: Eight<S>) -> Eight<S> {
     let sources = const {
         let (mut sources, mut byte, run, blocks) = ([0; 64], 0, BLOCK / COUNT, Vector::<S>::LEN / BLOCK);
         while byte < Vector::<S>::LEN {
@@ -145,13 +149,14 @@ fn deal<S: Simd, const COUNT: usize, const UNDO: bool>(simd: S, vector: Vector<S
         }
         sources
     };
-    if Vector::<S>::LEN == BLOCK { vector } else { vector.swizzle_dyn(load(simd, &sources, 0)) }
+    let sources = load(simd, &sources, 0);
+    eight!(|row| if row < COUNT && Vector::<S>::LEN > BLOCK { rows[row].swizzle_dyn(sources) } else { rows[row] })
 }
 
 /// Takes a byte of each of the first four or eight vectors in turn.
 #[inline(always)]
 fn zip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
-    let rows = eight!(|row| deal::<S, COUNT, false>(simd, rows[row]));
+    let rows = deal::<S, COUNT, false>(simd, rows);
     let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
     if COUNT == 8 { shuffle::<S, COUNT>(simd, rows) } else { rows }
 }
@@ -161,7 +166,7 @@ fn zip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
 fn unzip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
     let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
     let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
-    eight!(|row| deal::<S, COUNT, true>(simd, rows[row]))
+    deal::<S, COUNT, true>(simd, rows)
 }
 
 /// Makes codes of `SIZE` bytes from their lowest `used` bytes.
