@@ -26,7 +26,7 @@ pub(crate) use encoding::{Encoding, Recoding, low_bits};
 pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};
 pub(crate) use segment::{CodedColumn, Column, Lot, SEGMENT_ROWS, Segment};
 pub(crate) use storage::Storage;
-pub(crate) use transpose::{LINES_AHEAD, LineCodes, decode_line};
+pub(crate) use transpose::{Codes, LINES_AHEAD, LineCodes, decode_line};
 
 /// The best instruction set of this CPU.
 pub(crate) static SIMD: LazyLock<fearless_simd::Level> = LazyLock::new(fearless_simd::Level::new);

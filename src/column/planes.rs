@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use fearless_simd::dispatch;
 
-use super::transpose::{LineCodes, encode_line};
+use super::transpose::{Codes, LineCodes, encode_line};
 use super::{SIMD, Storage};
 
 /// Rows in a [`Line`].
@@ -154,6 +154,7 @@ impl Planes {
 pub(crate) struct PlanesWriter<'a> {
     planes: &'a mut [Line],
     stride: usize,
+    width: usize,
     /// Those of the current line.
     codes: Box<LineCodes>,
     rows: usize,
@@ -162,7 +163,8 @@ pub(crate) struct PlanesWriter<'a> {
 impl<'a> PlanesWriter<'a> {
     /// `planes` has room for a whole number of planes of `rows` rows.
     pub fn new(planes: &'a mut [Line], rows: usize) -> Self {
-        Self { planes, stride: Planes::stride_for(rows), codes: bytemuck::zeroed_box(), rows: 0 }
+        let stride = Planes::stride_for(rows);
+        Self { width: planes.len() / stride.max(1), planes, stride, codes: bytemuck::zeroed_box(), rows: 0 }
     }
 
     /// Appends the code of each item. Bits above the width are dropped.
@@ -171,13 +173,16 @@ impl<'a> PlanesWriter<'a> {
         while !items.is_empty() {
             let filled = self.rows % LINE_ROWS;
             let (now, later) = items.split_at(items.len().min(LINE_ROWS - filled));
-            if self.planes.len() > LineCodes::NARROW_BITS as usize * self.stride {
-                for (wide, &item) in self.codes.wide[filled..].iter_mut().zip(now) {
-                    *wide = code(item);
+            match self.codes.of_width(self.width) {
+                Codes::Narrow(narrow) => {
+                    for (narrow, &item) in narrow[filled..].iter_mut().zip(now) {
+                        *narrow = code(item) as u32;
+                    }
                 }
-            } else {
-                for (narrow, &item) in self.codes.narrow()[filled..].iter_mut().zip(now) {
-                    *narrow = code(item) as u32;
+                Codes::Wide(wide) => {
+                    for (wide, &item) in wide[filled..].iter_mut().zip(now) {
+                        *wide = code(item);
+                    }
                 }
             }
             self.rows += now.len();

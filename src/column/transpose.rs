@@ -20,19 +20,24 @@ pub(crate) const LINES_AHEAD: usize = 4;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct LineCodes {
-    /// For codes of more than [`Self::NARROW_BITS`].
-    pub wide: [u64; LINE_ROWS],
+    codes: [u64; LINE_ROWS],
     /// Each byte of the codes, from the lowest.
     bytes: [[u8; LINE_ROWS]; 8],
 }
 
-impl LineCodes {
-    pub const NARROW_BITS: u32 = u32::BITS;
+/// Codes in the smaller type that holds them.
+pub(crate) enum Codes<'a> {
+    Narrow(&'a mut [u32]),
+    Wide(&'a mut [u64]),
+}
 
-    /// For the other codes, in the same memory.
+impl LineCodes {
     #[inline(always)]
-    pub fn narrow(&mut self) -> &mut [u32] {
-        &mut bytemuck::cast_slice_mut(&mut self.wide)[..LINE_ROWS]
+    pub fn of_width(&mut self, width: usize) -> Codes<'_> {
+        match width as u32 {
+            ..=u32::BITS => Codes::Narrow(&mut bytemuck::cast_slice_mut(&mut self.codes)[..LINE_ROWS]),
+            _ => Codes::Wide(&mut self.codes),
+        }
     }
 }
 
@@ -171,37 +176,37 @@ fn unzip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
 
 /// Makes codes of `SIZE` bytes from their lowest `used` bytes.
 #[inline(always)]
-fn join_bytes<S: Simd, const SIZE: usize>(simd: S, codes: &mut LineCodes, used: usize) {
-    let bytes = eight!(|byte| if byte < used { &codes.bytes[byte] } else { &[0; LINE_ROWS] });
+fn join_bytes<S: Simd, const SIZE: usize>(simd: S, room: &mut LineCodes, used: usize) {
+    let bytes = eight!(|byte| if byte < used { &room.bytes[byte] } else { &[0; LINE_ROWS] });
     for index in 0..LINE_ROWS / Vector::<S>::LEN {
         let rows = zip::<S, SIZE>(simd, eight!(|byte| load(simd, bytes[byte], index)));
         eight!(|part| if part < SIZE {
-            store::<S>(rows[part], bytemuck::bytes_of_mut(&mut codes.wide), SIZE * index + part);
+            store::<S>(rows[part], bytemuck::bytes_of_mut(&mut room.codes), SIZE * index + part);
         });
     }
 }
 
 /// The inverse of [`join_bytes`].
 #[inline(always)]
-fn split_bytes<S: Simd, const SIZE: usize>(simd: S, codes: &mut LineCodes) {
+fn split_bytes<S: Simd, const SIZE: usize>(simd: S, room: &mut LineCodes) {
     for index in 0..LINE_ROWS / Vector::<S>::LEN {
-        let rows = eight!(|part| load(simd, bytemuck::bytes_of(&codes.wide), SIZE * index + part));
+        let rows = eight!(|part| load(simd, bytemuck::bytes_of(&room.codes), SIZE * index + part));
         let rows = unzip::<S, SIZE>(simd, rows);
         eight!(|byte| if byte < SIZE {
-            store::<S>(rows[byte], &mut codes.bytes[byte], index);
+            store::<S>(rows[byte], &mut room.bytes[byte], index);
         });
     }
 }
 
-/// Writes `codes` to line `line` of `planes`, which are `stride` lines long.
+/// Writes the codes in `room` to line `line` of `planes`, which are `stride` lines long.
 #[simd]
-pub(super) fn encode_line<S: Simd>(simd: S, codes: &mut LineCodes, planes: &mut [Line], stride: usize, line: usize) {
+pub(super) fn encode_line<S: Simd>(simd: S, room: &mut LineCodes, planes: &mut [Line], stride: usize, line: usize) {
     let width = planes.len() / stride;
-    match width as u32 {
-        ..=LineCodes::NARROW_BITS => split_bytes::<S, 4>(simd, codes),
-        _ => split_bytes::<S, 8>(simd, codes),
+    match room.of_width(width) {
+        Codes::Narrow(_) => split_bytes::<S, 4>(simd, room),
+        Codes::Wide(_) => split_bytes::<S, 8>(simd, room),
     }
-    for (bytes, first_bit) in codes.bytes.iter().zip((0..width).step_by(8)) {
+    for (bytes, first_bit) in room.bytes.iter().zip((0..width).step_by(8)) {
         for part in 0..size_of::<Line>() / Vector::<S>::LEN {
             let bits = transpose_bits::<S>(unzip::<S, 8>(simd, eight!(|index| load(simd, bytes, 8 * part + index))));
             eight!(|bit| if let Some(plane) = width.checked_sub(first_bit + bit + 1) {
@@ -213,9 +218,9 @@ pub(super) fn encode_line<S: Simd>(simd: S, codes: &mut LineCodes, planes: &mut 
 
 /// The inverse of [`encode_line`].
 #[simd]
-pub(crate) fn decode_line<S: Simd>(simd: S, planes: &[Line], stride: usize, line: usize, codes: &mut LineCodes) {
+pub(crate) fn decode_line<S: Simd>(simd: S, planes: &[Line], stride: usize, line: usize, room: &mut LineCodes) {
     let width = planes.len() / stride;
-    for (bytes, first_bit) in codes.bytes.iter_mut().zip((0..width).step_by(8)) {
+    for (bytes, first_bit) in room.bytes.iter_mut().zip((0..width).step_by(8)) {
         let lines = eight!(|bit| match width.checked_sub(first_bit + bit + 1) {
             Some(plane) => {
                 prefetch(planes, plane * stride + line + LINES_AHEAD);
@@ -229,9 +234,9 @@ pub(crate) fn decode_line<S: Simd>(simd: S, planes: &[Line], stride: usize, line
             eight!(|index| store::<S>(rows[index], bytes, 8 * part + index));
         }
     }
-    match width as u32 {
-        ..=LineCodes::NARROW_BITS => join_bytes::<S, 4>(simd, codes, width.div_ceil(8)),
-        _ => join_bytes::<S, 8>(simd, codes, width.div_ceil(8)),
+    match room.of_width(width) {
+        Codes::Narrow(_) => join_bytes::<S, 4>(simd, room, width.div_ceil(8)),
+        Codes::Wide(_) => join_bytes::<S, 8>(simd, room, width.div_ceil(8)),
     }
 }
 
@@ -249,10 +254,9 @@ mod tests {
         for (level, width) in instruction_sets().into_iter().flat_map(|level| (0..=64).map(move |width| (level, width)))
         {
             let codes = Vec::from_iter((0..LINE_ROWS).map(|_| rng.random::<u64>().unbounded_shr(64 - width)));
-            let is_narrow = width <= LineCodes::NARROW_BITS;
-            match is_narrow {
-                true => room.narrow().iter_mut().zip(&codes).for_each(|(narrow, &code)| *narrow = code as u32),
-                false => room.wide.copy_from_slice(&codes),
+            match room.of_width(width as usize) {
+                Codes::Narrow(narrow) => narrow.iter_mut().zip(&codes).for_each(|(own, &code)| *own = code as u32),
+                Codes::Wide(wide) => wide.copy_from_slice(&codes),
             }
             let mut planes = vec![Line::EMPTY; 3 * width as usize];
             dispatch!(level, simd => encode_line(simd, &mut room, &mut planes, 3, 1));
@@ -262,9 +266,9 @@ mod tests {
             }
             rng.fill(bytemuck::bytes_of_mut(&mut room));
             dispatch!(level, simd => decode_line(simd, &planes, 3, 1, &mut room));
-            let decoded = match is_narrow {
-                true => room.narrow().iter().map(|&code| code.into()).collect(),
-                false => room.wide.to_vec(),
+            let decoded = match room.of_width(width as usize) {
+                Codes::Narrow(narrow) => narrow.iter().map(|&code| code.into()).collect(),
+                Codes::Wide(wide) => wide.to_vec(),
             };
             assert_eq!(decoded, codes, "{level:?}, {width} bits");
         }

@@ -7,7 +7,7 @@ use fearless_simd_macros::simd;
 
 use super::folds::{FewGroups, reduce, scatter};
 use super::gather::rescale;
-use super::{Mask, Rows, SegmentView, evaluate, gather, popcount};
+use super::{Mask, Rows, SegmentView, divide, evaluate, gather, popcount};
 use crate::column::{LINE_ROWS, SIMD, low_bits};
 use crate::program::{Aggregation, Approximation, Fold, Node, Operator, Step, Totals};
 
@@ -108,10 +108,10 @@ impl Aggregator {
                     map(words, &inputs[input], |word| word.wrapping_mul(scale).wrapping_add(offset))
                 }
                 Node::Apply(Operator::Divide, left, right)
-                    if let Node::Constant(divisor @ 2..=0xFFFF_FFFF) = self.program.nodes[right]
-                        && inputs[left].iter().fold(0, |all, word| all | word) <= u32::MAX.into() =>
+                    if let Node::Constant(divisor @ 1..) = self.program.nodes[right] =>
                 {
-                    map(words, &inputs[left], dividing_by(divisor as u32))
+                    words.copy_from_slice(&inputs[left]);
+                    divide::<false>(words, divisor);
                 }
                 Node::Apply(operator, left, right) => operator.apply(&inputs[left], &inputs[right], words),
                 Node::Lookup { input, ref table } => map(words, &inputs[input], |word| table[word as usize].into()),
@@ -189,18 +189,6 @@ fn map(results: &mut [u64], inputs: &[u64], function: impl Fn(u64) -> u64) {
     }
 }
 
-/// Divides words of 32 bits by multiplying with the reciprocal, which has vector instructions. With 64 bits of it,
-/// rounded up, the error stays below `1 / divisor`. The divisor is 2 at least.
-#[inline(always)]
-fn dividing_by(divisor: u32) -> impl Fn(u64) -> u64 {
-    let reciprocal = u64::MAX / u64::from(divisor) + 1;
-    let (high, low) = (reciprocal >> 32, reciprocal & 0xFFFF_FFFF);
-    move |word| {
-        let word = word & 0xFFFF_FFFF;
-        (word * high + ((word * low) >> 32)) >> 32
-    }
-}
-
 /// Replaces `flags` by all ones for each of `rows` that passes `steps`, and zero for the others.
 fn flag_rows(steps: Option<&[Step]>, segment: SegmentView, rows: &Rows, flags: &mut Vec<u64>) {
     flags.clear();
@@ -231,25 +219,6 @@ fn spread_flags<S: Simd>(_: S, rows: &Mask, passing: &Mask, flags: &mut Vec<u64>
                 rest &= rest - 1;
                 flag(row)
             }));
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rand::prelude::*;
-
-    use super::*;
-
-    #[test]
-    fn the_reciprocal_divides_exactly() {
-        let mut rng = StdRng::seed_from_u64(0);
-        let random = Vec::from_iter((0..3000).map(|case| (rng.random::<u32>() >> (case % 32)).max(2)));
-        for divisor in [2, 3, 7, 1 << 16, 1 << 31, u32::MAX].into_iter().chain(random) {
-            let last_multiple = u32::MAX / divisor * divisor;
-            for word in [0, divisor - 1, divisor, last_multiple - 1, last_multiple, u32::MAX, rng.random()] {
-                assert_eq!(dividing_by(divisor)(word.into()), u64::from(word / divisor), "{word} / {divisor}");
-            }
         }
     }
 }

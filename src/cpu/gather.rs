@@ -5,9 +5,11 @@ use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, u32x16};
 use fearless_simd_macros::simd;
 
-use super::lanes::{load_padded, pick};
+use super::lanes::{append, load_padded, pick};
 use super::{Mask, Rows};
-use crate::column::{CodedColumn, Decoder, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, low_bits, prefetch};
+use crate::column::{
+    CodedColumn, Codes, Decoder, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, low_bits, prefetch,
+};
 
 /// Lines that are on their way from memory while listed rows are picked out of others.
 const LINES_IN_FLIGHT: usize = 64;
@@ -25,14 +27,9 @@ pub(super) fn decode_codes<S: Simd>(
     codes: &mut [u64],
 ) {
     match decode_rows(simd, planes, (index, rows), room) {
-        Codes::Narrow(narrow) => codes.iter_mut().zip(narrow).for_each(|(code, &narrow)| *code = narrow.into()),
+        Codes::Narrow(narrow) => codes.iter_mut().zip(narrow).for_each(|(code, &mut narrow)| *code = narrow.into()),
         Codes::Wide(wide) => codes.copy_from_slice(wide),
     }
-}
-
-enum Codes<'a> {
-    Narrow(&'a [u32]),
-    Wide(&'a [u64]),
 }
 
 /// The codes of `rows` in line `index`.
@@ -44,10 +41,9 @@ fn decode_rows<'a, S: Simd>(
     room: &'a mut LineCodes,
 ) -> Codes<'a> {
     decode_line(simd, planes.slice(0..planes.width()), planes.stride(), index, room);
-    if planes.width() <= LineCodes::NARROW_BITS {
-        Codes::Narrow(close_up::<S, _, S::u32s>(simd, rows, room.narrow()))
-    } else {
-        Codes::Wide(close_up::<S, _, S::u64s>(simd, rows, &mut room.wide))
+    match room.of_width(planes.width() as usize) {
+        Codes::Narrow(codes) => Codes::Narrow(close_up::<S, _, S::u32s>(simd, rows, codes)),
+        Codes::Wide(codes) => Codes::Wide(close_up::<S, _, S::u64s>(simd, rows, codes)),
     }
 }
 
@@ -110,7 +106,11 @@ fn decode_lines<S: Simd>(simd: S, planes: &Planes, mask: &Mask, decoder: &mut De
 
 /// Moves the codes of the rows in `line` to the front, and returns them.
 #[inline(always)]
-fn close_up<'a, S: Simd, T: Copy, V: SimdBase<S, Element = T>>(simd: S, line: &Line, codes: &'a mut [T]) -> &'a [T] {
+fn close_up<'a, S: Simd, T: Copy, V: SimdBase<S, Element = T>>(
+    simd: S,
+    line: &Line,
+    codes: &'a mut [T],
+) -> &'a mut [T] {
     let mut kept = 0;
     match line.count() {
         LINE_ROWS => return codes,
@@ -119,12 +119,11 @@ fn close_up<'a, S: Simd, T: Copy, V: SimdBase<S, Element = T>>(simd: S, line: &L
             for first in (0..LINE_ROWS).step_by(V::LEN) {
                 let rows = line.words()[first / 64] >> (first % 64) & low_bits(V::LEN as u32);
                 let vector = V::from_slice(simd, &codes[first..][..V::LEN]);
-                vector.compress(V::Mask::from_bitmask(simd, rows)).store_slice(&mut codes[kept..][..V::LEN]);
-                kept += rows.count_ones() as usize;
+                kept += append(vector, V::Mask::from_bitmask(simd, rows), &mut codes[kept..]);
             }
         }
     }
-    &codes[..kept]
+    &mut codes[..kept]
 }
 
 /// Shifts the bits of `rows` from plane `from` on into `codes`, which hold the bits before it.

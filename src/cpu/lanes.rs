@@ -1,7 +1,7 @@
-//! Small SIMD idioms on sixteen 32-bit lanes.
+//! Small SIMD idioms.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{mask32x16, u8x64, u32x16};
+use fearless_simd::{u8x64, u32x16};
 
 /// The first 16 of `words`, or all of them and then `padding`.
 #[inline(always)]
@@ -43,10 +43,10 @@ fearless_simd::kernel!(
     }
 );
 
-/// Writes the chosen lanes to the start of `out`, which has room for all 16, and returns how many they are.
+/// Writes the chosen lanes to the start of `out`, which has room for all, and returns how many they are.
 #[inline(always)]
-pub(super) fn append<S: Simd>(lanes: u32x16<S>, chosen: mask32x16<S>, out: &mut [u32]) -> usize {
-    lanes.compress(chosen).store_slice(&mut out[..16]);
+pub(super) fn append<S: Simd, V: SimdBase<S>>(lanes: V, chosen: V::Mask, out: &mut [V::Element]) -> usize {
+    lanes.compress(chosen).store_slice(&mut out[..V::LEN]);
     chosen.to_bitmask().count_ones() as usize
 }
 

@@ -1,6 +1,7 @@
 //! The executor on the host: evaluate, refine, gather and aggregate, with SIMD.
 
 mod aggregate;
+mod divide;
 mod evaluate;
 mod extremes;
 mod folds;
@@ -13,6 +14,7 @@ mod sketch;
 mod values;
 
 pub(crate) use aggregate::Aggregator;
+pub(crate) use divide::divide;
 pub(crate) use evaluate::evaluate;
 pub(crate) use extremes::{Order, best_codes};
 pub(crate) use gather::{decode_masked, gather, gather_residuals, rescale};

@@ -17,7 +17,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::leftover::Leftover;
 use super::operator::Batches;
-use super::source::{FileReader, FileRows};
+use super::source::FileReader;
 use crate::table::{Format, Origin, Piece, StoredSegment};
 
 pub(super) struct Fetcher {
@@ -117,6 +117,7 @@ impl Fetcher {
 /// The chosen rows of a segment that come from one stretch of a file.
 struct Read {
     file: Arc<PartitionedFile>,
+    file_rows: usize,
     /// The cover of those rows in the file. Parquet is slow to pick many short runs.
     runs: Vec<Range<usize>>,
     /// The whole stretch, and where it starts in the segment.
@@ -127,8 +128,7 @@ struct Read {
 impl Read {
     /// The file with the runs selected.
     fn selected(&self) -> PartitionedFile {
-        let total = self.file.extension::<FileRows>().map_or(self.in_file.end, |rows| rows.0);
-        let rows = RowSelection::from_consecutive_ranges(self.runs.iter().cloned(), total);
+        let rows = RowSelection::from_consecutive_ranges(self.runs.iter().cloned(), self.file_rows);
         PartitionedFile::clone(&self.file).with_extension(ParquetRowSelection::new(rows))
     }
 }
@@ -140,7 +140,13 @@ fn reads(segment: &StoredSegment, pieces: &[Piece]) -> Vec<Read> {
         let (in_segment, in_file) = (end, origin.first_row..origin.first_row + origin.rows);
         end += origin.rows;
         let runs = Vec::from_iter(moved(&chosen, &(in_segment..end), in_file.start));
-        (!runs.is_empty()).then(|| Read { file: Arc::clone(&origin.file), runs, in_file, in_segment })
+        (!runs.is_empty()).then(|| Read {
+            file: Arc::clone(&origin.file),
+            file_rows: origin.file_rows,
+            runs,
+            in_file,
+            in_segment,
+        })
     };
     segment.origins.iter().filter_map(read).collect()
 }

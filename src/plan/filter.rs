@@ -11,9 +11,9 @@ use datafusion::physical_expr::create_physical_expr;
 
 use super::explain::{Facts, sql};
 use super::leftover::Leftover;
-use super::translate::{Expression, Refusal, Scope, Translated, check_nesting, many_strings, refuse, translate_filter};
+use super::translate::{Expression, Refusal, Scope, TOO_MANY_STRINGS, Translated, check_nesting, translate_filter_on};
 use crate::program::Predicate;
-use crate::table::{Execution, Selection};
+use crate::table::{Execution, Selection, Snapshot};
 
 /// Each may take a sample, and further ones hardly change a plan.
 const MAX_ESTIMATED_LEFTOVERS: usize = 4;
@@ -22,25 +22,26 @@ pub(super) fn physical(expr: &Expr, schema: &DFSchema, props: &ExecutionProps) -
     create_physical_expr(expr, schema, props, &PhysicalPlanningContext::default())
 }
 
+/// A guess at how many rows pass `predicate`, whose selection is `selection`.
+fn estimate_rows(snapshot: &Snapshot, predicate: &Predicate, selection: &Selection) -> f64 {
+    (snapshot.rows as f64 * predicate.selectivity()).min(selection.rows() as f64)
+}
+
 /// Refuses those that would test more distinct strings than the others are expected to leave rows.
 fn translate_conjuncts(execution: &Execution, conjuncts: &[Expression]) -> Vec<Translated<Predicate>> {
     let (snapshot, scope) = (&execution.snapshot, Scope::of(&execution.snapshot));
-    let may_wait = conjuncts.len() > 1 && !execution.options.require_device;
-    let early = |expr| match may_wait.then(|| many_strings(scope, expr)).flatten() {
-        Some(strings) => Err(strings),
-        None => Ok(translate_filter(scope, expr)),
-    };
-    let early: Vec<_> = conjuncts.iter().map(early).collect();
-    let rows_left = early.iter().any(Result::is_err).then(|| {
-        let others = Predicate::all(early.iter().flatten().flatten().cloned());
-        Selection::new(snapshot, &others).allowing_for_skew((snapshot.rows as f64 * others.selectivity()) as usize)
-    });
-    let translations = early.into_iter().zip(conjuncts).map(|(early, expr)| match early {
-        Ok(translation) => translation,
-        Err(strings) if rows_left < Some(strings) => refuse("its column has too many strings for so few rows"),
-        Err(_) => translate_filter(scope, expr),
-    });
-    translations.collect()
+    let rows = if conjuncts.len() > 1 && !execution.options.require_device { 0 } else { usize::MAX };
+    let mut translations: Vec<_> = conjuncts.iter().map(|expr| translate_filter_on(scope, expr, rows)).collect();
+    let waits = |translation: &Translated<_>| matches!(translation, Err(Refusal(why)) if why == TOO_MANY_STRINGS);
+    if translations.iter().any(waits) {
+        let others = Predicate::all(translations.iter().flatten().cloned());
+        let selection = Selection::new(snapshot, &others);
+        let rows = selection.allowing_for_skew(estimate_rows(snapshot, &others, &selection) as usize);
+        for (translation, expr) in translations.iter_mut().zip(conjuncts).filter(|(early, _)| waits(early)) {
+            *translation = translate_filter_on(scope, expr, rows);
+        }
+    }
+    translations
 }
 
 /// The rows that a query wants of a table.
@@ -93,7 +94,7 @@ impl Filter {
 
     /// A guess at how many rows pass all but the leftover filters.
     pub fn estimate_on_codes(&self) -> f64 {
-        (self.execution.snapshot.rows as f64 * self.predicate.selectivity()).min(self.selection.rows() as f64)
+        estimate_rows(&self.execution.snapshot, &self.predicate, &self.selection)
     }
 
     /// A guess at how many rows pass.

@@ -13,15 +13,10 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::BinaryExpr;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
-use strength_reduce::StrengthReducedU64;
 
 use super::translate::{Expression, literal};
 use crate::column::SIMD;
-
-/// Integers of a smaller magnitude divide exactly as doubles.
-const SMALL: i64 = 1 << 51;
-/// Adding a small integer to this double adds it to its bits, which converts both ways with any vector instructions.
-const BIAS: f64 = (3 * SMALL) as f64;
+use crate::cpu::divide;
 
 /// `expr` with each remainder of a `BIGINT` by a positive constant made faster.
 pub(super) fn with_fast_remainders(expr: Expression) -> Result<Expression> {
@@ -33,20 +28,11 @@ pub(super) fn with_fast_remainders(expr: Expression) -> Result<Expression> {
 
 #[simd]
 fn remainders<S: Simd>(_: S, values: &[i64], divisor: u64) -> Vec<i64> {
-    let mut magnitudes = divisor;
-    for value in values {
-        magnitudes |= value.unsigned_abs();
-    }
-    if magnitudes >= SMALL as u64 {
-        let divisor = StrengthReducedU64::new(divisor);
-        return values.iter().map(|value| (value.unsigned_abs() % divisor) as i64 * value.signum()).collect();
-    }
-    let (mut remainders, divisor, bias) = (values.to_vec(), divisor as f64, BIAS.to_bits() as i64);
-    for value in &mut remainders {
-        let dividend = f64::from_bits((*value + bias) as u64) - BIAS;
-        *value = (dividend - (dividend / divisor).trunc() * divisor + BIAS).to_bits() as i64 - bias;
-    }
-    remainders
+    let mut words: Vec<i64> = vec![0; values.len()];
+    words.iter_mut().zip(values).for_each(|(word, value)| *word = value.wrapping_abs());
+    divide::<true>(bytemuck::cast_slice_mut(&mut words), divisor);
+    words.iter_mut().zip(values).for_each(|(word, &value)| *word = if value < 0 { -*word } else { *word });
+    words
 }
 
 /// A dividend and its divisor.
@@ -109,19 +95,14 @@ mod tests {
     fn remainders_agree_with_stock() {
         let mut rng = StdRng::seed_from_u64(0);
         let mut numbers = vec![i64::MIN, i64::MIN + 1, -1, 0, 1, 2, 3, 1 << 32, 1 << 62, i64::MAX];
-        numbers.extend([-SMALL, 1 - SMALL, SMALL - 2, SMALL - 1, SMALL]);
         numbers.extend((0..300).map(|_| rng.random::<i64>() >> rng.random_range(0..64)));
         for &divisor in &numbers {
             let stock: Expression =
                 Arc::new(BinaryExpr::new(Arc::new(Column::new("x", 0)), Operator::Modulo, lit(divisor)));
             let ours = with_fast_remainders(Arc::clone(&stock)).unwrap();
             assert_eq!(ours.downcast_ref::<Remainder>().is_some(), divisor > 0);
-            // A rounded quotient would go wrong next to a multiple.
-            let multiples = numbers.iter().filter_map(|&number| Some(number - number.checked_rem(divisor)?));
-            let near = multiples.flat_map(|multiple| [-1, 0, 1].map(|step| multiple.saturating_add(step)));
-            let all: Vec<i64> = numbers.iter().copied().chain(near).collect();
-            for limit in [SMALL as u64 - 1, SMALL as u64, 8 * SMALL as u64, u64::MAX] {
-                let within = all.iter().copied().filter(|number| number.unsigned_abs() <= limit);
+            for limit in [1 << 40, u64::MAX] {
+                let within = numbers.iter().copied().filter(|number| number.unsigned_abs() <= limit);
                 let dividends: Int64Array = within.map(Some).chain([None]).collect();
                 let batch = RecordBatch::try_from_iter([("x", Arc::new(dividends) as _)]).unwrap();
                 let results = |expr: &Expression| expr.evaluate(&batch).and_then(|value| value.into_array(0)).ok();

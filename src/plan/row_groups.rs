@@ -9,7 +9,7 @@ fn starts(snapshot: &Snapshot, selection: &Selection) -> Vec<usize> {
     let (mut starts, mut total) = (Vec::new(), 0);
     for part in &selection.0 {
         let mut in_segment = 0;
-        for Origin { file, first_row, rows } in &snapshot.segments[part.segment].origins {
+        for Origin { file, first_row, rows, .. } in &snapshot.segments[part.segment].origins {
             let groups = file.extension::<Footer>().map_or(&[][..], |footer| &footer.group_starts);
             let here = groups.iter().filter_map(|start| start.checked_sub(*first_row)).take_while(|start| start < rows);
             let here = here.map(|start| in_segment + start).filter(|start| part.rows.contains(start));

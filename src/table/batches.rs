@@ -134,10 +134,9 @@ impl Choice {
         }
     }
 
-    fn apply(&self, array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+    fn apply(&self, array: &ArrayRef, can_take: bool) -> Result<ArrayRef, ArrowError> {
         match self {
-            // Arrow's `take` finds no rows in lists of size zero.
-            Self::Listed(rows) if has_lists_of_size_zero(array.data_type()) => {
+            Self::Listed(rows) if !can_take => {
                 let chosen = (0..array.len() as u32).map(|row| rows.values().binary_search(&row).is_ok());
                 filter(array, &Vec::from_iter(chosen).into())
             }
@@ -147,22 +146,25 @@ impl Choice {
     }
 }
 
-fn has_lists_of_size_zero(data_type: &DataType) -> bool {
+/// Arrow's `take` finds no rows in lists of size zero.
+fn can_take(data_type: &DataType) -> bool {
     let is_one = |field: &&Field| matches!(field.data_type(), DataType::FixedSizeList(_, 0));
-    data_type.is_nested()
-        && Schema::new([Arc::new(Field::new("", data_type.clone(), true))]).flattened_fields().iter().any(is_one)
+    !data_type.is_nested()
+        || !Schema::new([Arc::new(Field::new("", data_type.clone(), true))]).flattened_fields().iter().any(is_one)
 }
 
 /// The `count` rows that `choices` name, as one array.
 fn chosen(arrays: &[ArrayRef], choices: &[(usize, Choice)], count: usize) -> Result<ArrayRef> {
+    let can_take = can_take(arrays[0].data_type());
     if let [(index, choice)] = choices {
-        return Ok(choice.apply(&arrays[*index])?);
+        return Ok(choice.apply(&arrays[*index], can_take)?);
     }
     // Unlike `concat`, it copies strings out of buffers that are mostly unused, which operators would count in full.
     let schema = Arc::new(Schema::new(vec![Field::new("", arrays[0].data_type().clone(), true)]));
     let mut joiner = BatchCoalescer::new(Arc::clone(&schema), count);
     for (index, choice) in choices {
-        joiner.push_batch(RecordBatch::try_new(Arc::clone(&schema), vec![choice.apply(&arrays[*index])?])?)?;
+        joiner
+            .push_batch(RecordBatch::try_new(Arc::clone(&schema), vec![choice.apply(&arrays[*index], can_take)?])?)?;
     }
     match joiner.next_completed_batch() {
         Some(batch) => Ok(Arc::clone(batch.column(0))),
@@ -229,7 +231,10 @@ mod tests {
         let (lists, numbers): (ArrayRef, ArrayRef) = (Arc::new(lists), Arc::new(Int32Array::from_iter_values(0..9)));
         let nested = StructArray::try_from(vec![("lists", Arc::clone(&lists)), ("numbers", numbers)]).unwrap();
         for array in [lists, Arc::new(nested)] {
-            assert_eq!(&Choice::Listed(vec![4, 5].into()).apply(&array).unwrap(), &array.slice(4, 2));
+            assert_eq!(
+                &Choice::Listed(vec![4, 5].into()).apply(&array, can_take(array.data_type())).unwrap(),
+                &array.slice(4, 2)
+            );
         }
     }
 }

@@ -77,7 +77,7 @@ impl Loader {
         while start < batch.num_rows() {
             let rows = (batch.num_rows() - start).min(JOB_ROWS).min(SEGMENT_ROWS - self.segment_rows);
             if let Some(origin) = origin {
-                let next = Origin { first_row: origin.first_row + start, rows, file: Arc::clone(&origin.file) };
+                let next = Origin { first_row: origin.first_row + start, rows, ..origin.clone() };
                 match self.origins.last_mut() {
                     Some(last)
                         if Arc::ptr_eq(&last.file, &next.file) && last.first_row + last.rows == next.first_row =>

@@ -65,6 +65,8 @@ pub(crate) struct Origin {
     pub file: Arc<PartitionedFile>,
     pub first_row: usize,
     pub rows: usize,
+    /// Those of the whole file.
+    pub file_rows: usize,
 }
 
 /// A segment as part of a table.

@@ -60,12 +60,19 @@ async fn many_strings_keep_their_order_as_more_arrive() {
     }
 }
 
+/// Our session and stock's, each with a table whose `s` and `n` have 3,001 values.
+async fn with_many_values(rows: usize) -> (SessionContext, SessionContext) {
+    let (ours, stock) = (session(on_cpu()), stock());
+    let columns = "value AS id, concat('m', value * 7919 % 3001) AS s, value * 7919 % 3001 AS n";
+    let create = format!("CREATE TABLE t AS SELECT {columns} FROM range({rows})");
+    text(&ours, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
+    text(&stock, &create).await;
+    (ours, stock)
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_function_of_many_values_is_tabulated_only_for_many_rows() {
-    let (ours, stock) = (session(on_cpu()), stock());
-    let create = "CREATE TABLE t AS SELECT value AS id, concat('m', value * 7919 % 3001) AS s, value * 7919 % 3001 AS n FROM range(200000)";
-    text(&ours, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
-    text(&stock, create).await;
+    let (ours, stock) = with_many_values(200_000).await;
     for rows in [100, 200_000] {
         for query in [
             format!("SELECT substr(s, 3), count(*) FROM t WHERE id < {rows} GROUP BY 1 ORDER BY 1"),
@@ -82,13 +89,14 @@ async fn a_function_of_many_values_is_tabulated_only_for_many_rows() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_filter_on_many_strings_tests_the_rows_where_those_are_fewer() {
-    let (ours, stock) = (session(on_cpu()), stock());
-    let create = "CREATE TABLE t AS SELECT value AS id, concat('m', value * 7919 % 3001) AS s FROM range(50000)";
-    text(&ours, &format!("{create}; SELECT * FROM bwd_decompose('t')")).await;
-    text(&stock, create).await;
-    for (filter, on_rows) in
-        [("s LIKE '%12%' AND id < 900", true), ("s LIKE '%12%' AND id < 9000", false), ("s > 'm2' AND id < 900", false)]
-    {
+    let (ours, stock) = with_many_values(50_000).await;
+    for (filter, on_rows) in [
+        ("s LIKE '%12%' AND id < 900", true),
+        ("s LIKE '%12%' AND id < 30000", false),
+        ("s > 'm2' AND id < 900", false),
+        ("s IN ('m1', 'm2') AND id < 900", false),
+        ("(s LIKE '%12%' OR n = 4) AND id < 900", true),
+    ] {
         let query = format!("SELECT count(*), sum(id) FROM t WHERE {filter}");
         let found = run(&ours, &query).await;
         assert_eq!(found.text(), text(&stock, &query).await, "{query}");

@@ -16,7 +16,7 @@ use datafusion::object_store::path::Path;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 
-use super::{FileReader, FileRows, Listing, Tracker};
+use super::{FileReader, Listing, Tracker};
 use crate::column::Layout;
 use crate::plan::split::{Bits, Choice};
 use crate::table::{Format, Loader, Origin, Snapshot, StoredSegment, merge_small};
@@ -183,12 +183,8 @@ impl Files {
         }
         let mut whole = HashMap::new();
         for origin in segments.iter_mut().flat_map(|segment| &mut segment.origins) {
-            let file = || {
-                Arc::new(
-                    PartitionedFile { range: None, ..(*origin.file).clone() }
-                        .with_extension(FileRows(rows[origin.file.path()])),
-                )
-            };
+            let file = || Arc::new(PartitionedFile { range: None, ..(*origin.file).clone() });
+            origin.file_rows = rows[origin.file.path()];
             origin.file = Arc::clone(whole.entry(origin.file.path().clone()).or_insert_with(file));
         }
         Ok(segments.into_iter().map(Arc::new).collect())
@@ -211,7 +207,7 @@ async fn load_share(
         {
             described = described.with_extension(footer);
         }
-        let mut origin = Origin { file: Arc::new(described), first_row: 0, rows: 0 };
+        let mut origin = Origin { file: Arc::new(described), first_row: 0, rows: 0, file_rows: 0 };
         let mut batches = reader.read(file, &columns, &context)?;
         while let Some(batch) = batches.try_next().await? {
             let rows = batch.num_rows();

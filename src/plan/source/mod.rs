@@ -14,4 +14,4 @@ pub(super) use memory::{LateRows, load_stream};
 pub(super) use parquet::Footer;
 pub(super) use progress::Tracker;
 pub use progress::{LoadObserver, LoadProgress};
-pub(super) use reader::{FileReader, FileRows};
+pub(super) use reader::FileReader;

@@ -20,9 +20,6 @@ use super::Listing;
 use super::checked::CheckedStore;
 use crate::plan::operator::Batches;
 
-/// Attached to a loaded file: how many rows it has.
-pub(in crate::plan) struct FileRows(pub usize);
-
 #[derive(Clone)]
 pub(in crate::plan) struct FileReader {
     /// A scan of no files.

@@ -266,9 +266,7 @@ impl Numbers<'_> {
         let rank = self.rank(column)?;
         let affordable = self.affordable_values(column, numbering);
         if rank.max >= limit.min(affordable) {
-            let why = if rank.max < limit { " for so few rows" } else { "" };
-            let table = self.calendar_table(expr, column, rank, (4 * limit).min(affordable))?;
-            return table.map_or_else(|| refuse(format!("its column has too many possible values{why}")), Ok);
+            return self.calendar_table(expr, column, rank, (4 * limit).min(affordable));
         }
         let results = self.scope.tabulate(expr, column)?;
         let (nulls, ranks) = (results.logical_nulls(), rank.max as usize + 1);
@@ -282,8 +280,8 @@ impl Numbers<'_> {
     }
 
     /// A calendar function of a timestamp, with one result for each stretch of time on which it is constant.
-    /// `None` for other functions, and for more than `limit` stretches.
-    fn calendar_table(&mut self, expr: &Expression, column: usize, rank: Int, limit: u64) -> Translated<Option<Table>> {
+    /// Refuses other functions, and more than `limit` stretches.
+    fn calendar_table(&mut self, expr: &Expression, column: usize, rank: Int, limit: u64) -> Translated<Table> {
         let (domain, column_type) = (self.scope.domain(column)?, self.scope.schema().field(column).data_type().clone());
         let tick =
             nanoseconds(&column_type).filter(|_| matches!(column_type, DataType::Timestamp(..) | DataType::Date64));
@@ -303,9 +301,9 @@ impl Numbers<'_> {
             if first == last && first.logical_null_count() == 0 {
                 let bucket = self.builder.divide(rank.affine(domain.step.into(), domain.base - start)?, size)?;
                 let (index, valid) = (self.builder.raw(bucket), self.scope.not_null(column));
-                return Ok(Some(Table { index, results: first, valid }));
+                return Ok(Table { index, results: first, valid });
             }
         }
-        Ok(None)
+        refuse("its column has too many possible values for its rows")
     }
 }

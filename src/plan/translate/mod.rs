@@ -24,7 +24,7 @@ use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, Literal};
 pub(in crate::plan) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
-pub(in crate::plan) use predicate::{check_nesting, many_strings, translate_filter};
+pub(in crate::plan) use predicate::{TOO_MANY_STRINGS, check_nesting, translate_filter, translate_filter_on};
 pub(in crate::plan) use scope::Scope;
 
 use crate::column::scalar_key;

@@ -28,9 +28,16 @@ const ROWS_PER_VALUE: usize = 256;
 const MAX_VALUES: usize = 1 << 20;
 const VALUES_PER_THREAD: usize = 1 << 13;
 
+pub(in crate::plan) const TOO_MANY_STRINGS: &str = "its column has too many strings for so few rows";
+
 /// The rows that make `expr` true.
 pub(in crate::plan) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Predicate> {
-    let logic = Logic { scope, visits: Cell::new(0) };
+    translate_filter_on(scope, expr, usize::MAX)
+}
+
+/// As [`translate_filter`], but refuses with [`TOO_MANY_STRINGS`] to test more distinct strings than `rows`.
+pub(in crate::plan) fn translate_filter_on(scope: Scope, expr: &Expression, rows: usize) -> Translated<Predicate> {
+    let logic = Logic { scope, max_strings: rows.max(FEW_VALUES), visits: Cell::new(0) };
     let predicate = logic.rows(expr, true, 0).or_else(|refusal| {
         let has_few_values = |column: &usize| {
             scope
@@ -43,13 +50,6 @@ pub(in crate::plan) fn translate_filter(scope: Scope, expr: &Expression) -> Tran
     check_nesting(&predicate).map(|()| predicate)
 }
 
-/// How many distinct strings [`translate_filter`] would evaluate `expr` on, unless they are few.
-pub(in crate::plan) fn many_strings(scope: Scope, expr: &Expression) -> Option<usize> {
-    let column = scope.only_column(expr).filter(|&column| scope.layout(column) == Some(Layout::Text))?;
-    let count = scope.domain(column).ok()?.max_code as usize + 1;
-    (count > FEW_VALUES && Logic { scope, visits: Cell::new(0) }.by_search(expr, true).is_none()).then_some(count)
-}
-
 pub(in crate::plan) fn check_nesting(predicate: &Predicate) -> Translated<()> {
     if predicate.nesting() > MAX_NESTING {
         return refuse(format!("it is nested too deeply: AND and OR alternate more than {MAX_NESTING} times"));
@@ -59,6 +59,7 @@ pub(in crate::plan) fn check_nesting(predicate: &Predicate) -> Translated<()> {
 
 struct Logic<'a> {
     scope: Scope<'a>,
+    max_strings: usize,
     visits: Cell<usize>,
 }
 
@@ -174,7 +175,11 @@ impl Logic<'_> {
 
     /// Evaluates `expr` once for each distinct value of its column.
     fn by_dictionary(&self, expr: &Expression, column: usize, truth: bool) -> Translated<Predicate> {
-        let (scope, values) = (self.scope, self.scope.all_values(column)?);
+        let (scope, max) = (self.scope, self.scope.domain(column)?.max_code);
+        if scope.layout(column) == Some(Layout::Text) && max >= self.max_strings as u64 {
+            return refuse(TOO_MANY_STRINGS);
+        }
+        let values = scope.all_values(column)?;
         let share = if fits_any_stack(expr) { VALUES_PER_THREAD } else { values.len() };
         let holding = |first: usize| {
             let results = scope.evaluate(expr, column, values.slice(first, share.min(values.len() - first)))?;
@@ -184,7 +189,7 @@ impl Logic<'_> {
             Ok(holds.set_slices().map(|(start, end)| [(first + start) as u64, (first + end - 1) as u64]).collect())
         };
         let shares = (0..values.len()).into_par_iter().step_by(share).map(holding);
-        let (mut ranges, max) = (shares.collect::<Translated<Vec<Vec<_>>>>()?.concat(), scope.domain(column)?.max_code);
+        let mut ranges = shares.collect::<Translated<Vec<Vec<_>>>>()?.concat();
         let null = ranges.pop_if(|[_, last]| *last > max);
         ranges.extend(null.filter(|[first, _]| *first <= max).map(|[first, _]| [first, max]));
         Ok(scope.member(column, ranges, null.is_some()))
