@@ -7,9 +7,10 @@ use fearless_simd_macros::simd;
 
 use super::folds::{FewGroups, reduce, scatter};
 use super::gather::rescale;
-use super::{Mask, Rows, SegmentView, divide, evaluate, gather, popcount};
+use super::nodes::compute_nodes;
+use super::{Mask, Rows, SegmentView, evaluate, gather, popcount};
 use crate::column::{LINE_ROWS, SIMD, low_bits};
-use crate::program::{Aggregation, Approximation, Fold, Node, Operator, Step, Totals};
+use crate::program::{Aggregation, Approximation, Fold, Step, Totals};
 
 /// Rows computed at a time, so that all nodes' words stay in cache.
 const VECTOR_ROWS: usize = LINE_ROWS;
@@ -87,45 +88,20 @@ impl Aggregator {
 
     #[simd]
     fn compute<S: Simd>(&mut self, _: S, segment: SegmentView, approximations: &[Approximation], rows: &Rows) {
-        let count = rows.count();
-        for (index, node) in self.program.nodes.iter().enumerate() {
-            let (inputs, [words, ..]) = self.words.split_at_mut(index) else { continue };
-            words.resize(count, 0);
-            match *node {
-                Node::Rank { column } => {
-                    gather(&segment.data.coded(column).planes, rows, words);
-                    if self.program.approximate {
-                        let known = !low_bits(approximations[column].residual_bits());
-                        words.iter_mut().for_each(|word| *word &= known);
-                    }
-                    rescale(words, segment.facts[column].on_codes(1, 0));
+        compute_nodes(
+            &self.program.nodes,
+            &self.conditions,
+            (&mut self.words, rows.count()),
+            #[inline(always)]
+            |column, words| {
+                gather(&segment.data.coded(column).planes, rows, words);
+                if self.program.approximate {
+                    let known = !low_bits(approximations[column].residual_bits());
+                    words.iter_mut().for_each(|word| *word &= known);
                 }
-                Node::Constant(value) => words.fill(value),
-                Node::Affine { input, scale: 1, offset } => {
-                    map(words, &inputs[input], |word| word.wrapping_add(offset))
-                }
-                Node::Affine { input, scale, offset } => {
-                    map(words, &inputs[input], |word| word.wrapping_mul(scale).wrapping_add(offset))
-                }
-                Node::Apply(Operator::Divide, left, right)
-                    if let Node::Constant(divisor @ 1..) = self.program.nodes[right] =>
-                {
-                    words.copy_from_slice(&inputs[left]);
-                    divide::<false>(words, divisor);
-                }
-                Node::Apply(operator, left, right) => operator.apply(&inputs[left], &inputs[right], words),
-                Node::Lookup { input, ref table } => map(words, &inputs[input], |word| table[word as usize].into()),
-                Node::Position { input, ref keys } => map(words, &inputs[input], |word| keys.find(word).0 as u64),
-                Node::Choose { condition, then, otherwise } => {
-                    let choices = inputs[then].iter().zip(&inputs[otherwise]);
-                    for ((word, flag), (then, otherwise)) in
-                        words.iter_mut().zip(&self.conditions[condition]).zip(choices)
-                    {
-                        *word = (then & flag) | (otherwise & !flag);
-                    }
-                }
-            }
-        }
+                rescale(words, segment.facts[column].on_codes(1, 0));
+            },
+        );
     }
 
     #[simd]
@@ -179,13 +155,6 @@ impl Aggregator {
         copies.chunks(size).for_each(|copy| Totals::merge(first, copy, &self.program.slots));
         self.totals.cells.truncate(size);
         self.totals
-    }
-}
-
-#[inline(always)]
-fn map(results: &mut [u64], inputs: &[u64], function: impl Fn(u64) -> u64) {
-    for (result, &input) in results.iter_mut().zip(inputs) {
-        *result = function(input);
     }
 }
 

@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, u32x16};
 use fearless_simd_macros::simd;
 
-use super::values::{keep_compared, keep_keys, keep_members};
+use super::values::{keep_compared, keep_computed, keep_keys, keep_members};
 use super::{Mask, SegmentView, TILE_ROWS};
 use crate::column::{LINE_ROWS, Line, Planes, SIMD, prefetch};
 use crate::program::{CodeRange, Step, Test, compare_plane};
@@ -43,6 +43,7 @@ fn evaluate_tile<S: Simd>(simd: S, steps: &[Step], segment: SegmentView, first_l
                 Test::Set { column, set } => keep_members(simd, segment, *column, set, first_line, rows),
                 Test::Keys { column, set } => keep_keys(simd, segment, *column, set, first_line, rows),
                 Test::Compare(comparison) => keep_compared(simd, segment, comparison, first_line, rows),
+                Test::Computed(computed) => keep_computed(simd, segment, computed, first_line, rows),
             }
         }
         if negated || matches!(step, Step::Close) {

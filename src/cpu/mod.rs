@@ -7,6 +7,7 @@ mod extremes;
 mod folds;
 mod gather;
 mod lanes;
+mod nodes;
 mod popcount;
 mod refine;
 mod rows;

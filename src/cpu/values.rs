@@ -1,4 +1,4 @@
-//! The tests that need each row's whole code: sets, keys and comparisons.
+//! The tests that need each row's whole code: sets, keys, comparisons and arithmetic.
 
 use bytemuck::Zeroable;
 use fearless_simd::prelude::*;
@@ -7,13 +7,20 @@ use fearless_simd_macros::simd;
 
 use super::SegmentView;
 use super::gather::{decode_codes, rescale};
+use super::nodes::compute_nodes;
 use crate::column::{LINE_ROWS, LINES_AHEAD, Line, LineCodes, Planes, prefetch};
-use crate::program::{Class, Comparison, KeySet, RankSet};
+use crate::program::{Class, Comparison, Computed, KeySet, RankSet};
 
 /// With fewer rows than this left in a line, only theirs are tested.
 const FEW_ROWS: usize = LINE_ROWS / 4;
 /// With fewer than this, picking their bits beats decoding the line.
 const VERY_FEW_ROWS: usize = 8;
+
+/// The rows of `line` or, unless they are few, all.
+#[inline(always)]
+fn tested(line: &Line) -> &Line {
+    if line.count() < FEW_ROWS { line } else { &Line::FULL }
+}
 
 /// One column's values in one line.
 struct Values {
@@ -26,7 +33,7 @@ impl Values {
         Self { values: [0; LINE_ROWS], scratch: LineCodes::zeroed() }
     }
 
-    /// The codes, rescaled by `meaning`, of the rows of `line` or, unless they are few, of all.
+    /// The codes, rescaled by `meaning`, of the [`tested`] rows of `line`.
     #[inline(always)]
     fn read<S: Simd>(
         &mut self,
@@ -36,7 +43,7 @@ impl Values {
         line: &Line,
         meaning: (u64, u64),
     ) -> &mut [u64] {
-        let line = if line.count() < FEW_ROWS { line } else { &Line::FULL };
+        let line = tested(line);
         let values = &mut self.values[..line.count()];
         if values.len() < VERY_FEW_ROWS {
             let (mut rows, mut next) = ([0; VERY_FEW_ROWS], 0);
@@ -163,9 +170,49 @@ pub(super) fn keep_compared<S: Simd>(
                 }
                 count = values.len();
             }
-            for (flag, (left, right)) in flags[..count].iter_mut().zip(sides[0].values.iter().zip(&sides[1].values)) {
-                *flag = u8::from(if comparison.equality { left == right } else { left < right });
+            flag_pairs(&mut flags[..count], [&sides[0].values, &sides[1].values], comparison.equality, |word| word);
+        },
+    );
+}
+
+#[simd]
+pub(super) fn keep_computed<S: Simd>(
+    simd: S,
+    segment: SegmentView,
+    computed: &Computed,
+    first_line: usize,
+    rows: &mut [Line],
+) {
+    let (mut values, mut words) = (Values::new(), vec![Vec::new(); computed.nodes.len()]);
+    keep_flagged(
+        simd,
+        first_line,
+        rows,
+        #[inline(always)]
+        |index, line, flags| {
+            compute_nodes(
+                &computed.nodes,
+                &[],
+                (&mut words, tested(line).count()),
+                #[inline(always)]
+                |column, words| {
+                    let (planes, ranks) = (&segment.data.coded(column).planes, segment.facts[column].on_codes(1, 0));
+                    words.copy_from_slice(values.read(simd, planes, index, line, ranks));
+                },
+            );
+            let sides = computed.sides.map(|node| &words[node][..]);
+            match computed.floats {
+                true => flag_pairs(flags, sides, computed.equality, f64::from_bits),
+                false => flag_pairs(flags, sides, computed.equality, |word| word),
             }
         },
     );
+}
+
+/// Flags `left = right` or `left < right`.
+#[inline(always)]
+fn flag_pairs<T: PartialOrd>(flags: &mut [u8], [left, right]: [&[u64]; 2], equality: bool, value: impl Fn(u64) -> T) {
+    for (flag, (&left, &right)) in flags.iter_mut().zip(left.iter().zip(right)) {
+        *flag = u8::from(if equality { value(left) == value(right) } else { value(left) < value(right) });
+    }
 }

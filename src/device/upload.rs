@@ -305,6 +305,7 @@ impl<'a> Upload<'a> {
                 details.keys_at = upload.keys(set, Some(column), details.coarse.slack > 0);
             }),
             Test::Compare(ref comparison) => self.comparison(span, comparison, encoded),
+            Test::Computed(_) => None,
         };
         details.unwrap_or(Instruction::of(Instruction::UNKNOWN, 0))
     }

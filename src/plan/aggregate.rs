@@ -122,7 +122,9 @@ impl BwdAggregateExec {
             totals.push(if program.only_counts() {
                 Totals::of_count(execution.count(&selection, self.filter.selection.rows_to_test()).await?)
             } else {
-                execution.aggregate(&selection, self.filter.selection.rows(), program, Arc::default()).await?
+                execution
+                    .aggregate(&selection, self.filter.selection.rows_to_aggregate(), program, Arc::default())
+                    .await?
             });
         }
         let (count, threads) = (self.grouped.programs[0].groups, execution.options.threads.max(1));
@@ -156,7 +158,10 @@ impl DisplayAs for BwdAggregateExec {
         self.filter.explain(&mut facts);
         let (counts, selection) =
             (self.grouped.programs.iter().all(|program| program.only_counts()), &self.filter.selection);
-        facts.place(&self.filter.execution, if counts { selection.rows_to_test() } else { selection.rows() });
+        facts.place(
+            &self.filter.execution,
+            if counts { selection.rows_to_test() } else { selection.rows_to_aggregate() },
+        );
         facts.write(self.name(), format, f)
     }
 }

@@ -37,8 +37,8 @@ impl Facts {
         let (used, detours) = (execution.metrics.devices.lock().clone(), execution.metrics.detours.lock().clone());
         let place = match execution.devices(rows) {
             _ if !used.is_empty() => used.iter().map(|(_, name)| *name).collect::<Vec<_>>().join(" + "),
+            _ if rows == 0 && execution.devices(usize::MAX).is_ok() => "CPU (a device has no row to test)".into(),
             Err(why) => format!("CPU ({why})"),
-            Ok(_) if rows == 0 => "CPU (no row needs a test)".into(),
             Ok(_) if execution.metrics.cpu_rows.value() > 0 => "CPU".into(),
             Ok(devices) => devices.iter().map(|device| device.info.name.as_str()).collect::<Vec<_>>().join(" + "),
         };

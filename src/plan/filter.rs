@@ -48,8 +48,9 @@ fn translate_conjuncts(execution: &Execution, conjuncts: &[Expression]) -> Vec<T
 #[derive(Clone)]
 pub(super) struct Filter {
     pub execution: Arc<Execution>,
-    /// The conjuncts that `predicate` stands for.
+    /// The conjuncts that `predicate` stands for: those that a device can test, and the others.
     translated: Vec<Expression>,
+    computed: Vec<Expression>,
     pub predicate: Predicate,
     pub selection: Selection,
     pub leftovers: Vec<Arc<Leftover>>,
@@ -60,23 +61,23 @@ impl Filter {
     pub fn new(execution: Arc<Execution>, filters: &[Expr], schema: &DFSchema, props: &ExecutionProps) -> Result<Self> {
         let conjuncts = filters.iter().flat_map(split_conjunction).map(|logical| physical(logical, schema, props));
         let conjuncts = conjuncts.collect::<Result<Vec<_>>>()?;
-        let (mut translated, mut parts, mut leftovers) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut translated, mut computed, mut parts, mut leftovers) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (translation, expr) in translate_conjuncts(&execution, &conjuncts).into_iter().zip(conjuncts) {
             match translation {
                 Ok(predicate) => {
+                    if predicate.is_computed() { &mut computed } else { &mut translated }.push(expr);
                     parts.push(predicate);
-                    translated.push(expr);
                 }
                 Err(Refusal(why)) => leftovers.push(Arc::new(Leftover::new(expr, why, &execution.snapshot.format)?)),
             }
         }
         let predicate = Predicate::all(parts);
         let selection = Selection::new(&execution.snapshot, &predicate);
-        Ok(Self { execution, translated, predicate, selection, leftovers, has_joins: false })
+        Ok(Self { execution, translated, computed, predicate, selection, leftovers, has_joins: false })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.translated.is_empty() && self.leftovers.is_empty() && !self.has_joins
+        self.translated.is_empty() && self.computed.is_empty() && self.leftovers.is_empty() && !self.has_joins
     }
 
     /// This filter and what the table's joins ask of its rows.
@@ -115,20 +116,22 @@ impl Filter {
     /// Called when execution starts: enforces `bwd.require_device`, and tells placement of the columns.
     pub fn begin(&self) -> Result<()> {
         self.execution.note_filter(&self.predicate);
-        match (self.execution.devices(usize::MAX), self.leftovers.first().map(Arc::as_ref)) {
-            _ if self.is_empty() => Ok(()),
-            (Err(why), _) => self.execution.allow_cpu(&why),
-            (_, Some(Leftover { expr, why, .. }))
-                if self.translated.is_empty() && !self.has_joins && self.execution.options.require_device =>
-            {
-                self.execution.allow_cpu(&format!("{} is left to stock, as {why}", sql(expr)))
-            }
-            _ => Ok(()),
+        if self.is_empty() || !self.execution.options.require_device {
+            return Ok(());
         }
+        let why = match (self.execution.devices(usize::MAX), &self.leftovers[..], &self.computed[..]) {
+            (Err(why), ..) => why,
+            _ if self.has_joins || !self.translated.is_empty() => return Ok(()),
+            (_, [first, ..], _) => format!("{} is left to stock, as {}", sql(&first.expr), first.why),
+            (_, _, [first, ..]) => format!("{} is computed on the CPU", sql(first)),
+            _ => return Ok(()),
+        };
+        self.execution.allow_cpu(&why)
     }
 
     pub fn explain(&self, facts: &mut Facts) {
         facts.list("filter", self.translated.iter().map(sql));
+        facts.list("computed_on_cpu", self.computed.iter().map(sql));
         facts.list(
             "left_to_stock",
             self.leftovers.iter().map(|leftover| format!("{} ({})", sql(&leftover.expr), leftover.why)),

@@ -75,6 +75,11 @@ pub(crate) enum Node {
 }
 
 impl Node {
+    /// The column whose ranks it is.
+    pub fn column(&self) -> Option<usize> {
+        if let Self::Rank { column } = self { Some(*column) } else { None }
+    }
+
     pub fn inputs_mut(&mut self) -> impl Iterator<Item = &mut NodeId> {
         let inputs = match self {
             Self::Rank { .. } | Self::Constant(_) => [None, None],
@@ -184,7 +189,7 @@ impl Aggregation {
 
     /// The columns whose ranks are read, in node order.
     pub fn columns(&self) -> impl Iterator<Item = usize> {
-        self.nodes.iter().filter_map(|node| if let Node::Rank { column } = node { Some(*column) } else { None })
+        self.nodes.iter().filter_map(Node::column)
     }
 }
 

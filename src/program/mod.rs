@@ -15,6 +15,6 @@ pub(crate) use aggregation::{Aggregation, Fold, Node, NodeId, Operator, Slot, To
 pub(crate) use approximation::{Approximation, Relaxed, Tie};
 pub(crate) use key_collector::KeyCollector;
 pub(crate) use key_set::{KeySet, Members};
-pub(crate) use predicate::{Comparison, MAX_NESTING, Operand, Predicate};
+pub(crate) use predicate::{Comparison, Computed, MAX_NESTING, Operand, Predicate};
 pub(crate) use rank_set::{Class, RankSet};
 pub(crate) use steps::{CodeRange, ColumnFacts, Nulls, Rounding, Step, Test, bind, compare_plane};

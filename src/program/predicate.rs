@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::buffer::ScalarBuffer;
 
-use super::{KeySet, RankSet};
+use super::{KeySet, Node, NodeId, RankSet};
 
 /// The deepest alternation of AND and OR. It sizes a stack in the kernels.
 pub(crate) const MAX_NESTING: usize = 16;
@@ -35,6 +35,25 @@ pub(crate) struct Comparison {
     pub negative_zero: Option<u64>,
 }
 
+/// A [`Comparison`] of two nodes' words. Only the CPU computes it; a device leaves its rows undecided.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Computed {
+    /// None of them has a condition.
+    pub nodes: Vec<Node>,
+    pub sides: [NodeId; 2],
+    pub equality: bool,
+    /// Whether the sides are finite doubles, and not unsigned integers.
+    pub floats: bool,
+    /// A guess at the share of rows that pass.
+    pub share: f64,
+}
+
+impl Computed {
+    pub fn columns(&self) -> impl Iterator<Item = usize> {
+        self.nodes.iter().filter_map(Node::column)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Predicate {
     Member {
@@ -47,6 +66,7 @@ pub(crate) enum Predicate {
         set: Arc<KeySet>,
     },
     Compare(Arc<Comparison>),
+    Computed(Arc<Computed>),
     /// A conjunction, true when empty.
     All(Vec<Predicate>),
     Not(Box<Predicate>),
@@ -76,7 +96,11 @@ impl Predicate {
         let mut members: Vec<_> = sets.into_iter().map(|(column, sets)| (column, intersection(sets))).collect();
         // Later tests read nothing for rows that earlier ones have ruled out.
         members.sort_by_key(|(_, set)| set.ranges().len());
-        let order = |part: &Self| if let Self::Keys { .. } = part { part.selectivity() } else { 2.0 };
+        let order = |part: &Self| match part {
+            Self::Keys { .. } => part.selectivity(),
+            _ if part.is_computed() => 3.0,
+            _ => 2.0,
+        };
         others.sort_by(|a, b| order(a).total_cmp(&order(b)));
         let mut parts: Vec<_> =
             members.into_iter().map(|(column, set)| Self::Member { column, set }).chain(others).collect();
@@ -106,7 +130,7 @@ impl Predicate {
 
     pub fn nesting(&self) -> usize {
         match self {
-            Self::Member { .. } | Self::Keys { .. } | Self::Compare(_) => 0,
+            Self::Member { .. } | Self::Keys { .. } | Self::Compare(_) | Self::Computed(_) => 0,
             Self::All(parts) => parts.iter().map(Self::nesting).max().unwrap_or(0),
             Self::Not(inner) => 1 + inner.nesting(),
         }
@@ -131,8 +155,24 @@ impl Predicate {
                     0.5
                 }
             }
+            Self::Computed(computed) => computed.share,
             Self::All(parts) => parts.iter().map(Self::selectivity).product(),
             Self::Not(inner) => 1.0 - inner.selectivity(),
+        }
+    }
+
+    /// Whether any of its tests is [`Computed`].
+    pub fn is_computed(&self) -> bool {
+        let mut found = false;
+        self.for_each_test(&mut |test| found |= matches!(test, Self::Computed(_)));
+        found
+    }
+
+    pub fn for_each_test(&self, visit: &mut impl FnMut(&Self)) {
+        match self {
+            Self::All(parts) => parts.iter().for_each(|part| part.for_each_test(visit)),
+            Self::Not(inner) => inner.for_each_test(visit),
+            test => visit(test),
         }
     }
 
@@ -140,6 +180,7 @@ impl Predicate {
         match self {
             Self::Member { column, .. } | Self::Keys { column, .. } => visit(*column),
             Self::Compare(comparison) => comparison.operands.iter().for_each(|operand| visit(operand.column)),
+            Self::Computed(computed) => computed.columns().for_each(visit),
             Self::All(parts) => parts.iter().for_each(|part| part.for_each_column(visit)),
             Self::Not(inner) => inner.for_each_column(visit),
         }

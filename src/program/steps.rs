@@ -6,7 +6,7 @@
 use std::ops::{BitAnd, BitOr, BitXor, Not};
 use std::sync::Arc;
 
-use super::{Approximation, Comparison, KeySet, Predicate, RankSet};
+use super::{Approximation, Comparison, Computed, KeySet, Predicate, RankSet};
 use crate::column::{Encoding, low_bits};
 
 /// Up to this many ranges, testing each on the planes beats decoding the codes for a lookup.
@@ -84,6 +84,7 @@ pub(crate) enum Test {
     Set { column: usize, set: Arc<RankSet> },
     Keys { column: usize, set: Arc<KeySet> },
     Compare(Arc<Comparison>),
+    Computed(Arc<Computed>),
 }
 
 #[derive(Clone, Debug)]
@@ -101,8 +102,18 @@ impl Step {
     pub fn cost(&self) -> usize {
         match self {
             Self::Keep { test: Test::Set { .. } | Test::Keys { .. } | Test::Compare(_), .. } => 10,
+            Self::Keep { test: Test::Computed(computed), .. } => 4 * computed.nodes.len(),
             _ => 1,
         }
+    }
+
+    pub fn is_computed(&self) -> bool {
+        matches!(self, Self::Keep { test: Test::Computed(_), .. })
+    }
+
+    /// Whether a device could rule out many rows by it.
+    pub fn narrows_on_device(&self) -> bool {
+        matches!(self, Self::Keep { test, .. } if !matches!(test, Test::Computed(_) | Test::NotNull { .. }))
     }
 }
 
@@ -132,6 +143,10 @@ impl Binder<'_> {
             Predicate::All(parts) => parts.iter().all(|part| self.predicate(part)),
             Predicate::Not(inner) => self.negated(|this| this.predicate(inner)),
             Predicate::Compare(comparison) => self.compare(comparison),
+            Predicate::Computed(computed) => {
+                let assumed = computed.columns().find_map(|column| self.assumed(column));
+                assumed.unwrap_or_else(|| self.keep(Test::Computed(Arc::clone(computed))))
+            }
             Predicate::Keys { column, set } => self.keys(*column, set),
             Predicate::Member { column, set } => match (self.facts[*column].nulls, set.has_null) {
                 (Nulls::All, has_null) => has_null,

@@ -12,7 +12,7 @@ use super::pool::on_pool_unless;
 use super::{Execution, Selection};
 use crate::cpu::Aggregator;
 use crate::device::{AggregateKernel, Device, DeviceError};
-use crate::program::{Aggregation, Approximation, Step, Totals, bind};
+use crate::program::{Aggregation, Approximation, Predicate, Step, Totals, bind};
 
 /// All threads' totals together stay below this; with many groups, fewer threads work.
 const MAX_TOTALS_BYTES: usize = 1 << 30;
@@ -78,11 +78,14 @@ impl Execution {
         let conditions = |segment| {
             program.conditions.iter().map(|condition| bind(condition, snapshot.facts(segment), None)).collect()
         };
+        let is_computed = selection.0.iter().any(|part| part.steps.iter().any(Step::is_computed))
+            || program.conditions.iter().any(Predicate::is_computed);
         let kernel = |device: &&Device| {
-            (
-                device.index,
-                AggregateKernel::new(program, &device.info, |column| snapshot.columns[column].width).map(Arc::new),
-            )
+            let kernel = match is_computed {
+                true => Err(DeviceError::Declined("only the CPU computes one of its tests".into())),
+                false => AggregateKernel::new(program, &device.info, |column| snapshot.columns[column].width),
+            };
+            (device.index, kernel.map(Arc::new))
         };
         let bound = Arc::new(BoundAggregation {
             program: Arc::clone(program),

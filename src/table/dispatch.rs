@@ -150,7 +150,8 @@ impl Execution {
                 let segment = &self.snapshot.segments[part.segment];
                 let able = |executor: &Executor| executor.device.is_none_or(|device| segment.replica(device).is_some());
                 // Rows that bounds accept need no device just to be handed out.
-                if executors.is_empty() || (part.steps.is_empty() && work.consumption().is_none()) {
+                let is_accepted = part.steps.is_empty() && work.consumption().is_none();
+                if executors.is_empty() || is_accepted || part.is_for_cpu() {
                     assigned.push((None, part));
                     continue;
                 }

@@ -117,9 +117,13 @@ impl Execution {
         }
     }
 
-    /// Tells placement of the columns that a query tests.
+    /// Tells placement of the columns that a device could test.
     pub fn note_filter(&self, predicate: &Predicate) {
-        predicate.for_each_column(&mut |column| self.table.note_use(column, Use::Filtered));
+        predicate.for_each_test(&mut |test| {
+            if !test.is_computed() {
+                test.for_each_column(&mut |column| self.table.note_use(column, Use::Filtered));
+            }
+        });
     }
 
     /// Fails where `bwd.require_device` is set.

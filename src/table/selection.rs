@@ -20,6 +20,11 @@ pub(crate) struct Part {
 }
 
 impl Part {
+    /// Whether a device would leave about all its rows undecided.
+    pub(super) fn is_for_cpu(&self) -> bool {
+        self.steps.iter().any(Step::is_computed) && !self.steps.iter().any(Step::narrows_on_device)
+    }
+
     /// Cuts off the first `rows` rows and on to a multiple of [`PART_ROWS`] or, if they are fewer, of a line.
     fn take(&mut self, rows: usize) -> Self {
         let unit = if rows < PART_ROWS { LINE_ROWS } else { PART_ROWS };
@@ -74,9 +79,14 @@ impl Selection {
         estimate.max(self.rows() / 32)
     }
 
-    /// The rows that segment bounds leave open.
+    /// The rows that a device could help to aggregate.
+    pub fn rows_to_aggregate(&self) -> usize {
+        self.0.iter().filter(|part| !part.is_for_cpu()).map(|part| part.rows.len()).sum()
+    }
+
+    /// Those of them that segment bounds leave open.
     pub fn rows_to_test(&self) -> usize {
-        self.0.iter().filter(|part| !part.steps.is_empty()).map(|part| part.rows.len()).sum()
+        self.0.iter().filter(|part| !part.steps.is_empty() && !part.is_for_cpu()).map(|part| part.rows.len()).sum()
     }
 
     /// Cuts off about the first `rows` rows.

@@ -56,13 +56,15 @@ fn deep_nesting_runs_on_a_device_up_to_a_limit_and_on_stock_beyond() {
 async fn explain_says_what_runs_where() {
     let context = spread(preferring_device()).await;
     let device = text(&context, "SELECT name FROM bwd_devices() WHERE in_use ORDER BY kind DESC LIMIT 1").await;
-    let plan = text(&context, "EXPLAIN ANALYZE SELECT b FROM t WHERE a < 100001 AND a % 7 = b % 7").await;
+    let plan =
+        text(&context, "EXPLAIN ANALYZE SELECT b FROM t WHERE a < 100001 AND a % 7 = b % 7 AND gcd(a, b) > 1").await;
     for part in [
         "BwdScanExec",
         &device,
         "filter=[a < 100001]",
-        "left_to_stock=[",
-        "no comparison of a column",
+        "computed_on_cpu=[",
+        "left_to_stock=[gcd",
+        "no arithmetic on decomposed columns",
         "device_rows=20",
         "refined_rows=",
         "bytes_copied=",
@@ -84,12 +86,8 @@ async fn explain_says_what_runs_where() {
 #[tokio::test]
 async fn require_device_says_why_not() {
     let (context, query) = (spread(on_device()).await, "SELECT count(*) FROM t WHERE a < 100001");
-    assert_fails(
-        &context,
-        "SELECT id FROM t WHERE a % 7 = b % 7",
-        "is left to stock, as it is no comparison of a column",
-    )
-    .await;
+    assert_fails(&context, "SELECT id FROM t WHERE gcd(a, b) > 1", "is left to stock, as it is no arithmetic").await;
+    assert_fails(&context, "SELECT id FROM t WHERE a % 7 = b % 7", "is computed on the CPU").await;
     for (setting, why) in [
         ("min_device_rows = 20001", "bwd.min_device_rows"),
         ("devices = 'no such'", "no device's name contains 'no such'"),

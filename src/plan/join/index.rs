@@ -184,6 +184,8 @@ impl<'a> Index<'a> {
                 Predicate::Keys { column, set } => {
                     Predicate::Keys { column: self.local(*column), set: Arc::clone(set) }
                 }
+                // It reads the main table alone.
+                Predicate::Computed(_) => predicate.clone(),
                 Predicate::Not(inner) => !self.lower(side, inner).await?,
                 Predicate::Compare(comparison) => {
                     let [left, right] = comparison.operands.each_ref().map(|operand| self.lower_operand(side, operand));

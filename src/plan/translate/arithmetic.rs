@@ -174,9 +174,14 @@ impl Builder {
 
     /// The program, without the nodes that nothing reads.
     pub fn finish(self) -> Aggregation {
+        self.finish_with([]).0
+    }
+
+    /// The same but for the `wanted` nodes, and where those then are.
+    pub fn finish_with<const N: usize>(self, mut wanted: [NodeId; N]) -> (Aggregation, [NodeId; N]) {
         let mut program = self.program;
         let mut used = vec![false; program.nodes.len()];
-        program.results_mut().for_each(|node| used[*node] = true);
+        program.results_mut().chain(&mut wanted).for_each(|node| used[*node] = true);
         for (index, node) in program.nodes.iter_mut().enumerate().rev() {
             if used[index] {
                 node.inputs_mut().for_each(|input| used[*input] = true);
@@ -184,9 +189,9 @@ impl Builder {
         }
         let renumber = |node: &mut NodeId| *node = used[..*node].iter().filter(|&&used| used).count();
         program.nodes.iter_mut().flat_map(Node::inputs_mut).for_each(renumber);
-        program.results_mut().for_each(renumber);
+        program.results_mut().chain(&mut wanted).for_each(renumber);
         let kept = program.nodes.into_iter().zip(program.narrow).zip(&used).filter(|(_, used)| **used);
         (program.nodes, program.narrow) = kept.map(|(node, _)| node).unzip();
-        program
+        (program, wanted)
     }
 }

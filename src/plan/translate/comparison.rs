@@ -64,10 +64,23 @@ fn common_numbers(left: &ArrayRef, right: &ArrayRef, numbering: Numbering) -> Tr
     Ok((with_prefixes(left).map(number).collect(), places.iter().map(|place| 2 * place + 1).collect()))
 }
 
+/// A comparison by `operator`, made of a `test` for `left < right` or, if it is told so, `left = right`.
+pub(super) fn oriented<T>(
+    mut sides: [T; 2],
+    operator: Operator,
+    test: impl FnOnce([T; 2], bool) -> Predicate,
+) -> Predicate {
+    if matches!(operator, Operator::Gt | Operator::LtEq) {
+        sides.reverse();
+    }
+    let test = test(sides, matches!(operator, Operator::Eq | Operator::NotEq));
+    if matches!(operator, Operator::Eq | Operator::Lt | Operator::Gt) { test } else { !test }
+}
+
 impl Scope<'_> {
     /// The rows where a comparison holds if neither side is NULL, and the rows where each side is
-    /// not. IS DISTINCT FROM and its negation are taken as `=`.
-    pub(super) fn compare(&self, binary: &BinaryExpr) -> Translated<(Predicate, [Predicate; 2])> {
+    /// not. IS DISTINCT FROM and its negation are taken as `=`. If `computing`, the sides may be arithmetic.
+    pub(super) fn compare(&self, binary: &BinaryExpr, computing: bool) -> Translated<(Predicate, [Predicate; 2])> {
         let operator = match *binary.op() {
             Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => Operator::Eq,
             operator @ (Operator::Eq
@@ -78,10 +91,14 @@ impl Scope<'_> {
             | Operator::GtEq) => operator,
             _ => return refuse("it is no comparison"),
         };
-        match (literal(binary.left()), literal(binary.right())) {
+        let plain = match (literal(binary.left()), literal(binary.right())) {
             (_, Some(value)) => self.compare_with_literal(binary.left(), operator, value),
             (Some(value), _) => self.compare_with_literal(binary.right(), operator.swap().unwrap_or(operator), value),
             _ => self.compare_columns([binary.left(), binary.right()], operator),
+        };
+        match plain {
+            Err(_) if computing => self.compare_computed([binary.left(), binary.right()], operator),
+            plain => plain,
         }
     }
 
@@ -141,16 +158,13 @@ impl Scope<'_> {
         }
         let equality = matches!(operator, Operator::Eq | Operator::NotEq);
         let numbering = if equality { Numbering::Any } else { Numbering::Ascending };
-        let (mut operands, negative_zero) = match Layout::of(&data_type) {
+        let (operands, negative_zero) = match Layout::of(&data_type) {
             Some(Layout::Text) => (self.string_operands(sides, numbering)?, None),
             _ => self.scaled_operands(sides)?,
         };
         let valid = operands.each_ref().map(|operand| self.not_null(operand.column));
-        if matches!(operator, Operator::Gt | Operator::LtEq) {
-            operands.reverse();
-        }
-        let test = Predicate::Compare(Arc::new(Comparison { operands, equality, negative_zero }));
-        Ok((if matches!(operator, Operator::Eq | Operator::Lt | Operator::Gt) { test } else { !test }, valid))
+        let test = |operands, equality| Predicate::Compare(Arc::new(Comparison { operands, equality, negative_zero }));
+        Ok((oriented(operands, operator, test), valid))
     }
 
     /// Measures both sides' keys from the least of them.

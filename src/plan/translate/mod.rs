@@ -8,6 +8,7 @@ mod arithmetic;
 mod bounds;
 mod casts;
 mod comparison;
+mod computed;
 mod keys;
 mod lookups;
 mod numbers;

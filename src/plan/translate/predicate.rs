@@ -37,7 +37,7 @@ pub(in crate::plan) fn translate_filter(scope: Scope, expr: &Expression) -> Tran
 
 /// As [`translate_filter`], but refuses with [`TOO_MANY_STRINGS`] to test more distinct strings than `rows`.
 pub(in crate::plan) fn translate_filter_on(scope: Scope, expr: &Expression, rows: usize) -> Translated<Predicate> {
-    let logic = Logic { scope, max_strings: rows.max(FEW_VALUES), visits: Cell::new(0) };
+    let logic = Logic { scope, max_strings: rows.max(FEW_VALUES), computing: false, visits: Cell::new(0) };
     let predicate = logic.rows(expr, true, 0).or_else(|refusal| {
         let has_few_values = |column: &usize| {
             scope
@@ -46,7 +46,10 @@ pub(in crate::plan) fn translate_filter_on(scope: Scope, expr: &Expression, rows
         };
         let column = scope.only_column(expr).filter(has_few_values);
         column.and_then(|column| logic.by_dictionary(expr, column, true).ok()).ok_or(refusal)
-    })?;
+    });
+    // This comes last, as no device can test it.
+    let computed = || Logic { computing: true, visits: Cell::new(0), ..logic }.rows(expr, true, 0);
+    let predicate = predicate.or_else(|_| computed())?;
     check_nesting(&predicate).map(|()| predicate)
 }
 
@@ -60,6 +63,8 @@ pub(in crate::plan) fn check_nesting(predicate: &Predicate) -> Translated<()> {
 struct Logic<'a> {
     scope: Scope<'a>,
     max_strings: usize,
+    /// Whether tests may be [`Predicate::Computed`].
+    computing: bool,
     visits: Cell<usize>,
 }
 
@@ -113,7 +118,7 @@ impl Logic<'_> {
                 _ if self.scope.data_type(binary.left())? == DataType::Boolean => {
                     self.compare_booleans(binary, depth)?
                 }
-                _ => self.scope.compare(binary)?,
+                _ => self.scope.compare(binary, self.computing)?,
             };
             Ok(match binary.op() {
                 Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => {

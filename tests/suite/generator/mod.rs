@@ -8,9 +8,9 @@ pub mod tables;
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
+use datafusion::common::{DataFusionError, Result};
 use datafusion::datasource::MemTable;
-use datafusion::functions_aggregate::expr_fn::count;
+use datafusion::functions_aggregate::expr_fn::{count, sum};
 use datafusion::prelude::{DataFrame, Expr, SessionContext, col, lit};
 use datafusion::sql::unparser::Unparser;
 use datafusion_bwd::BwdTable;
@@ -76,7 +76,7 @@ impl Sessions {
     async fn check(&self, query: Query, ordered: bool, wait_for_kernels: bool, case: &str) -> Option<[Run; 2]> {
         let expected = self.reference(&query).await?;
         let on_device = match Self::run(if wait_for_kernels { &self.device } else { &self.cpu }, &query).await {
-            Err(error) if error.to_string().contains("left to stock") => Self::run(&self.lenient, &query).await,
+            Err(error) if needs_the_cpu(&error) => Self::run(&self.lenient, &query).await,
             result => result,
         };
         Some([Self::run(&self.cpu, &query).await, on_device].map(|run| {
@@ -85,6 +85,10 @@ impl Sessions {
             run
         }))
     }
+}
+
+fn needs_the_cpu(error: &DataFusionError) -> bool {
+    ["left to stock", "computed on the CPU"].iter().any(|cause| error.to_string().contains(cause))
 }
 
 fn close(a: &str, b: &str) -> bool {
@@ -202,6 +206,32 @@ async fn selections() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn computed_filters() {
+    let tally = for_tables(60, 40_000, |seed, table, sessions, mut rng| async move {
+        let mut tally = Tally::default();
+        for number in 0..20 {
+            let mut queries = Queries { table: &table, rng: &mut rng };
+            let (computed, other) = (queries.computed_test(), queries.predicate(0));
+            let filter =
+                [computed.clone(), computed.clone().and(other.clone()), !computed.or(other)][number % 3].clone();
+            let case = format!("seed {seed}, split {}, {filter}", table.split);
+            let query: Query = match number % 2 {
+                0 => Box::new(move |rows| rows.filter(filter.clone())?.select([col("id")])),
+                _ => Box::new(move |rows| rows.filter(filter.clone())?.aggregate(vec![], vec![sum(col("id"))])),
+            };
+            let runs = sessions.check(query, false, is_worth_a_kernel(seed, number) || number % 2 == 0, &case).await;
+            tally.add(runs.filter(|[cpu, _]| cpu.explain().contains("computed_on_cpu")), "BwdAggregateExec");
+        }
+        tally
+    });
+    let tally = tally.await;
+    assert!(
+        tally.compared > 200 && tally.fused > tally.compared / 4 && tally.refined > tally.compared / 30,
+        "{tally:?}"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn aggregates() {
     let tally = for_tables(60, 40_000, |seed, table, sessions, mut rng| async move {
         let mut tally = Tally::default();
@@ -286,7 +316,7 @@ async fn exact_answers_lie_between_their_bounds() {
             )
             .await
             {
-                Err(error) if error.to_string().contains("left to stock") => continue,
+                Err(error) if needs_the_cpu(&error) => continue,
                 result => result.unwrap_or_else(|error| panic!("seed {seed}, {query}: {error}")),
             };
             let (exact, data_type, bounds) =

@@ -121,6 +121,17 @@ impl Queries<'_> {
         }
     }
 
+    /// A comparison of arithmetic with more of it, or with a literal.
+    pub fn computed_test(&mut self) -> Expr {
+        let (depth, operator) = (1 + self.below(2), COMPARISONS[self.below(COMPARISONS.len())]);
+        let (index, ..) = self.pick(DataType::is_numeric);
+        let other = match self.below(3) {
+            0 => lit(self.literal(index)),
+            choice => self.number(choice - 1),
+        };
+        binary_expr(self.number(depth), operator, other)
+    }
+
     pub fn predicate(&mut self, depth: usize) -> Expr {
         if depth == 0 {
             return self.test();
@@ -133,6 +144,7 @@ impl Queries<'_> {
             9 => [Expr::is_true, Expr::is_not_true, Expr::is_false, Expr::is_not_false, Expr::is_unknown]
                 [self.below(5)](inner),
             10 if self.rng.random_bool(0.3) => inner.eq(self.test()),
+            11 if self.rng.random() => inner.and(self.computed_test()),
             _ => inner,
         }
     }
