@@ -156,11 +156,10 @@ impl DisplayAs for BwdAggregateExec {
         self.grouping.explain(&mut facts);
         self.dynamic.explain(&mut facts);
         self.filter.explain(&mut facts);
-        let (counts, selection) =
-            (self.grouped.programs.iter().all(|program| program.only_counts()), &self.filter.selection);
+        let (counts, filter) = (self.grouped.programs.iter().all(|program| program.only_counts()), &self.filter);
         facts.place(
-            &self.filter.execution,
-            if counts { selection.rows_to_test() } else { selection.rows_to_aggregate() },
+            &filter.execution,
+            if counts { filter.rows_to_test() } else { filter.selection.rows_to_aggregate() },
         );
         facts.write(self.name(), format, f)
     }
@@ -191,8 +190,9 @@ impl ExecutionPlan for BwdAggregateExec {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        self.filter.begin()?;
-        let batches = stream::once(self.clone().run(context.session_config().batch_size())).try_flatten();
+        let this = Self { filter: self.filter.settled()?, ..self.clone() };
+        this.filter.begin()?;
+        let batches = stream::once(this.run(context.session_config().batch_size())).try_flatten();
         Ok(counted(&self.filter.execution, self.schema(), batches.boxed(), partition))
     }
 

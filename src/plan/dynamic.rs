@@ -20,9 +20,12 @@ use super::filter::Filter;
 use super::input::table_column;
 use super::leftover::{Hints, Leftover};
 use super::operator::Plan;
-use super::translate::{Expression, Refusal, Scope, column_of, substitute, translate_filter};
+use super::translate::{Expression, Refusal, Scope, column_of, substitute, translate_filter_on};
 use crate::column::{Layout, has_narrow_keys};
 use crate::program::Predicate;
+
+/// With fewer rows, testing each distinct string costs more than the operator above spends on the rows.
+const ROWS_PER_STRING: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Producer {
@@ -179,7 +182,7 @@ impl DynamicFilter {
         let parts = current.iter().flat_map(split_conjunction).filter_map(|part| self.on_table(part));
         let (mut predicates, mut hints) = (Vec::new(), Vec::new());
         for part in parts.filter(|part| !collect_columns(part).iter().any(is_float)) {
-            match translate_filter(Scope::of(snapshot), &part) {
+            match translate_filter_on(Scope::of(snapshot), &part, self.rows.expected_rows() / ROWS_PER_STRING) {
                 Ok(predicate) => predicates.push(predicate),
                 Err(Refusal(why)) if self.producer.get() == Some(&Producer::Sort) && !is_volatile(&part) => {
                     hints.extend(Leftover::new(part, why, &snapshot.format).map(Arc::new));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::common::{DFSchema, Result};
+use datafusion::common::{DFSchema, Result, assert_or_internal_err};
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
@@ -11,6 +11,7 @@ use datafusion::physical_expr::create_physical_expr;
 
 use super::explain::{Facts, sql};
 use super::leftover::Leftover;
+use super::pending::Pending;
 use super::translate::{Expression, Refusal, Scope, TOO_MANY_STRINGS, Translated, check_nesting, translate_filter_on};
 use crate::program::Predicate;
 use crate::table::{Execution, Selection, Snapshot};
@@ -54,6 +55,8 @@ pub(super) struct Filter {
     pub predicate: Predicate,
     pub selection: Selection,
     pub leftovers: Vec<Arc<Leftover>>,
+    /// Not yet part of `predicate`; see [`Self::settled`].
+    pending: Vec<Pending>,
     has_joins: bool,
 }
 
@@ -73,11 +76,52 @@ impl Filter {
         }
         let predicate = Predicate::all(parts);
         let selection = Selection::new(&execution.snapshot, &predicate);
-        Ok(Self { execution, translated, computed, predicate, selection, leftovers, has_joins: false })
+        Ok(Self {
+            execution,
+            translated,
+            computed,
+            predicate,
+            selection,
+            leftovers,
+            pending: Vec::new(),
+            has_joins: false,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.translated.is_empty() && self.computed.is_empty() && self.leftovers.is_empty() && !self.has_joins
+        self.translated.is_empty() && self.computed.is_empty() && self.is_all_on_codes() && !self.has_joins
+    }
+
+    /// Whether `predicate` is the whole of it.
+    pub fn is_all_on_codes(&self) -> bool {
+        self.leftovers.is_empty() && self.pending.is_empty()
+    }
+
+    /// This filter and comparisons with subqueries.
+    pub fn awaiting(&self, more: Vec<Pending>) -> Self {
+        Self { pending: [self.pending.clone(), more].concat(), ..self.clone() }
+    }
+
+    /// The same with the values of its subqueries, which have run before any operator beneath them does.
+    pub fn settled(self: &Arc<Self>) -> Result<Arc<Self>> {
+        if self.pending.is_empty() {
+            return Ok(Arc::clone(self));
+        }
+        let mut settled = Self { pending: Vec::new(), ..Self::clone(self) };
+        for pending in &self.pending {
+            // Without rows, stock does not evaluate the value either, which may fail.
+            if settled.selection.rows() > 0 {
+                settled.predicate = settled.predicate.and(pending.predicate(Scope::of(&self.execution.snapshot))?);
+                settled.selection = Selection::new(&self.execution.snapshot, &settled.predicate);
+            }
+            settled.translated.push(pending.expr());
+        }
+        Ok(Arc::new(settled))
+    }
+
+    /// As [`Selection::rows_to_test`], or all that a subquery may leave open.
+    pub fn rows_to_test(&self) -> usize {
+        if self.pending.is_empty() { self.selection.rows_to_test() } else { self.selection.rows() }
     }
 
     /// This filter and what the table's joins ask of its rows.
@@ -95,7 +139,8 @@ impl Filter {
 
     /// A guess at how many rows pass all but the leftover filters.
     pub fn estimate_on_codes(&self) -> f64 {
-        estimate_rows(&self.execution.snapshot, &self.predicate, &self.selection)
+        let pending: f64 = self.pending.iter().map(Pending::share).product();
+        estimate_rows(&self.execution.snapshot, &self.predicate, &self.selection) * pending
     }
 
     /// A guess at how many rows pass.
@@ -115,6 +160,7 @@ impl Filter {
 
     /// Called when execution starts: enforces `bwd.require_device`, and tells placement of the columns.
     pub fn begin(&self) -> Result<()> {
+        assert_or_internal_err!(self.pending.is_empty(), "a filter lacks the values of its subqueries");
         self.execution.note_filter(&self.predicate);
         if self.is_empty() || !self.execution.options.require_device {
             return Ok(());
@@ -130,7 +176,8 @@ impl Filter {
     }
 
     pub fn explain(&self, facts: &mut Facts) {
-        facts.list("filter", self.translated.iter().map(sql));
+        let pending = self.pending.iter().map(|pending| sql(&pending.expr()));
+        facts.list("filter", self.translated.iter().map(sql).chain(pending));
         facts.list("computed_on_cpu", self.computed.iter().map(sql));
         facts.list(
             "left_to_stock",

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{FieldRef, Schema};
 use datafusion::common::Result;
-use datafusion::common::tree_node::TreeNode;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::filter::FilterExec;
@@ -21,6 +21,14 @@ const MAX_INLINED_NODES: usize = 1 << 12;
 
 pub(super) fn table_column(schema: &Schema, column: usize) -> Expression {
     Arc::new(Column::new(schema.field(column).name(), column))
+}
+
+/// `plan` with `new` in the place of its only scan.
+pub(super) fn replace_scan(plan: &Plan, new: Plan) -> Result<Plan> {
+    let replace = |node: Plan| {
+        Ok(if node.is::<BwdScanExec>() { Transformed::yes(Arc::clone(&new)) } else { Transformed::no(node) })
+    };
+    Ok(Arc::clone(plan).transform_up(replace)?.data)
 }
 
 /// One of our scans under projections and, where asked for, joins and the filters above them.

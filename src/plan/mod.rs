@@ -18,6 +18,7 @@ mod input;
 mod join;
 mod leftover;
 mod operator;
+mod pending;
 mod provider;
 mod remainder;
 mod resize;

@@ -13,10 +13,10 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use super::aggregate::{BwdAggregateExec, Grouping};
 use super::dynamic::DynamicFilters;
 use super::footers::answer_from_footers;
-use super::input::Input;
+use super::input::{Input, replace_scan};
 use super::join::{BwdJoinExec, Top};
 use super::operator::Plan;
-use super::scan::BwdScanExec;
+use super::pending::push_into_scans;
 use super::top_k::{BwdTopKExec, MAX_K};
 use super::translate::{AggregateCall, Refusal, Scope, Translated, column_of, refuse};
 use crate::cpu::Order;
@@ -32,7 +32,7 @@ impl PhysicalOptimizerRule for FuseOperators {
             let fused = fuse_aggregate(&plan).or_else(|| fuse_top_k(&plan)).or_else(|| fuse_filtering_joins(&plan));
             Ok(fused.map_or(Transformed::no(plan), Transformed::yes))
         };
-        Ok(plan.transform_down(fuse)?.data)
+        Ok(push_into_scans(plan)?.transform_down(fuse)?.data)
     }
 
     fn name(&self) -> &str {
@@ -102,7 +102,7 @@ fn fuse_filtering_joins(plan: &Plan) -> Option<Plan> {
 fn fuse_top_k(plan: &Plan) -> Option<Plan> {
     let sort = plan.downcast_ref::<SortExec>()?;
     let k = sort.fetch().filter(|k| (1..=MAX_K).contains(k))?;
-    let input = Input::of(sort.input()).filter(|input| input.scan.filter.leftovers.is_empty())?;
+    let input = Input::of(sort.input()).filter(|input| input.scan.filter.is_all_on_codes())?;
     let scope = Scope::of(&input.scan.filter.execution.snapshot);
     let orders = sort.expr().iter().map_while(|key| {
         let column = scope.coded_column(&input.resolve(&key.expr).ok()?)?;
@@ -110,9 +110,5 @@ fn fuse_top_k(plan: &Plan) -> Option<Plan> {
     });
     let orders = Some(orders.collect::<Vec<_>>()).filter(|orders| !orders.is_empty())?;
     let all_keys = orders.len() == sort.expr().len();
-    let top_k: Plan = Arc::new(BwdTopKExec::new(input.scan, orders, all_keys, k));
-    let replace = |node: Plan| {
-        Ok(if node.is::<BwdScanExec>() { Transformed::yes(Arc::clone(&top_k)) } else { Transformed::no(node) })
-    };
-    Some(Arc::clone(plan).transform_up(replace).ok()?.data)
+    replace_scan(plan, Arc::new(BwdTopKExec::new(input.scan, orders, all_keys, k))).ok()
 }

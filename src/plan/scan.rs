@@ -114,8 +114,7 @@ impl BwdScanExec {
     }
 
     fn tested_rows(&self) -> usize {
-        let selection = &self.filter.selection;
-        let rows = if self.dynamic.are_in_use() { selection.rows() } else { selection.rows_to_test() };
+        let rows = if self.dynamic.are_in_use() { self.filter.selection.rows() } else { self.filter.rows_to_test() };
         rows_for_device(rows, &self.properties)
     }
 
@@ -223,6 +222,10 @@ impl ExecutionPlan for BwdScanExec {
         let count = self.properties.partitioning.partition_count();
         if partition >= count {
             return internal_err!("BwdScanExec has no partition {partition}");
+        }
+        let filter = self.filter.settled()?;
+        if !Arc::ptr_eq(&filter, &self.filter) {
+            return Self { filter, partitions: Arc::default(), ..self.clone() }.execute(partition, context);
         }
         self.filter.begin()?;
         let split = || match self.output.fetches() {

@@ -14,4 +14,5 @@ mod limits;
 mod service;
 mod sql_files;
 mod strings;
+mod subqueries;
 mod support;

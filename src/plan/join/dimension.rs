@@ -175,7 +175,7 @@ impl<'a> Input<'a> {
             collect_columns(&key).iter().all(|column| column.index() < snapshot.columns.len())
                 && Scope::of(snapshot).key_column(&key).is_ok()
         };
-        self.scan.filter.leftovers.is_empty()
+        self.scan.filter.is_all_on_codes()
             && self.columns.iter().all(|column| column_of(column).is_some_and(has_codes))
             && self.resolve(key).is_ok_and(is_own_key)
             && (self.dimensions.is_empty() || Star::can_join(self))
