@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
 use datafusion::logical_expr::{ColumnarValue, Operator};
-use datafusion::physical_expr::expressions::{BinaryExpr, Literal};
+use datafusion::physical_expr::expressions::{BinaryExpr, CastExpr, Literal};
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion::physical_expr::{conjunction_opt, split_conjunction};
 use datafusion::physical_expr_common::physical_expr::is_volatile;
@@ -33,8 +33,21 @@ fn has_subquery(expr: &Expression) -> bool {
     expr.exists(|node| Ok(node.is::<ScalarSubqueryExpr>())).unwrap_or(false)
 }
 
+/// Whether it fails by overflow at most. Other filters may be there to guard a division, say.
+fn needs_no_guard(value: &Expression) -> bool {
+    let may_fail = |node: &Expression| {
+        Ok(match (node.downcast_ref::<BinaryExpr>(), node.downcast_ref::<CastExpr>()) {
+            (Some(binary), _) => !matches!(binary.op(), Operator::Plus | Operator::Minus | Operator::Multiply),
+            (_, Some(cast)) => cast.expr().data_type(&Schema::empty())?.is_string(),
+            _ => !node.children().is_empty(),
+        })
+    };
+    matches!(value.exists(may_fail), Ok(false))
+}
+
 impl Pending {
-    fn of(scope: Scope, expr: &Expression) -> Option<Self> {
+    /// `is_alone` says that the rows have no other filter.
+    fn of(scope: Scope, expr: &Expression, is_alone: bool) -> Option<Self> {
         let binary = expr.downcast_ref::<BinaryExpr>().filter(|_| !is_volatile(expr))?;
         let (left, operator, right) = (Arc::clone(binary.left()), *binary.op(), Arc::clone(binary.right()));
         use Operator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
@@ -43,10 +56,11 @@ impl Pending {
             Eq | NotEq | Lt | LtEq | Gt | GtEq => Self { side: right, operator: operator.swap()?, value: left },
             _ => return None,
         };
-        if !has_subquery(&this.value) || !columns_in(&this.value).is_empty() {
+        let is_constant = has_subquery(&this.value) && columns_in(&this.value).is_empty();
+        if !is_constant || !scope.is_monotone(&this.side) || !(is_alone || needs_no_guard(&this.value)) {
             return None;
         }
-        // Of the tests that are not computed, only those with NaN depend on the value.
+        // Only NaN can keep such a side from translating.
         let data_type = this.value.data_type(&Schema::empty()).ok()?;
         let probe = match data_type.is_floating() {
             true => ScalarValue::from(f64::NAN).cast_to(&data_type),
@@ -90,13 +104,14 @@ pub(super) fn push_into_scans(plan: Plan) -> Result<Plan> {
     let push = |plan: Plan| {
         let filter = plan.downcast_ref::<FilterExec>();
         let filter = filter.filter(|filter| filter.fetch().is_none() && filter.projection().is_none());
-        let filter = filter.filter(|filter| has_subquery(filter.predicate()));
         let Some((filter, input)) = filter.and_then(|filter| Some((filter, Input::of(filter.input())?))) else {
             return Ok(Transformed::no(plan));
         };
         let (scope, mut pending, mut rest) = (Scope::of(&input.scan.filter.execution.snapshot), Vec::new(), Vec::new());
-        for conjunct in split_conjunction(filter.predicate()) {
-            match Pending::of(scope, &input.resolve(conjunct)?) {
+        let conjuncts = split_conjunction(filter.predicate());
+        let is_alone = conjuncts.len() == 1 && input.scan.filter.is_empty();
+        for conjunct in conjuncts {
+            match Pending::of(scope, &input.resolve(conjunct)?, is_alone) {
                 Some(comparison) => pending.push(comparison),
                 None => rest.push(Arc::clone(conjunct)),
             }

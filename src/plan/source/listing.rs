@@ -57,7 +57,8 @@ impl Listing {
                 // A file that came in between might be gone again before the next look.
                 let covers_files = |state: &LocalState| {
                     let seen: HashSet<_> = state.entries.iter().map(|(path, ..)| path).collect();
-                    files.iter().all(|file| seen.contains(&local_path(file.path()).into_os_string()))
+                    !files.is_empty()
+                        && files.iter().all(|file| seen.contains(&local_path(file.path()).into_os_string()))
                 };
                 *last = state.filter(covers_files).map(|state| Listed { state, files: files.clone() });
                 files

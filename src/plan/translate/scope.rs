@@ -86,6 +86,11 @@ impl<'a> Scope<'a> {
         Ok(snapshot.values(column, ranks)?)
     }
 
+    /// Whether `expr` is a decomposed column, inside any casts that keep its order.
+    pub fn is_monotone(&self, expr: &Expression) -> bool {
+        Monotone::new(*self, expr).is_ok()
+    }
+
     /// The column whose integers a join key is, and the encoding that gives their ranks.
     pub fn key_column(&self, expr: &Expression) -> Translated<(usize, Encoding)> {
         let key = Monotone::new(*self, expr)?;
