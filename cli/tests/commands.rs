@@ -32,6 +32,26 @@ fn queries_a_parquet_file_from_a_script_as_windows_saves_it() {
 }
 
 #[test]
+fn exits_cleanly_while_its_first_kernel_is_being_built() {
+    let folder = tempfile::tempdir().unwrap();
+    let load = "SET bwd.devices = 'all'; SET bwd.min_device_rows = 0;
+        CREATE TABLE t AS SELECT value AS a FROM range(9000); SELECT count(*) FROM bwd_decompose('t');";
+    // The second run starts its device from the cache, so that the compiler has not run before.
+    for query in ["count(*)", "sum(a * a)"] {
+        let script = format!("{load} EXPLAIN ANALYZE SELECT {query} FROM t WHERE a > 7");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_bwd"));
+        command
+            .args(["-c", &script])
+            .env("BWD_CACHE_DIR", folder.path())
+            .env("POCL_CACHE_DIR", folder.path().join("pocl"));
+        let output = command.output().unwrap();
+        let plan = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(plan.contains("still being built"), query != "count(*)", "{plan}");
+    }
+}
+
+#[test]
 fn formats_for_programs_print_every_row() {
     let folder = tempfile::tempdir().unwrap();
     for format in ["csv", "tsv", "json", "nd-json"] {

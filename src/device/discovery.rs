@@ -7,7 +7,7 @@ use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_DENORM};
 use opencl3::error_codes::ClError;
 use opencl3::platform::{Platform, get_platforms};
 
-use super::runtime::EXIT_LIMIT;
+use super::exit::EXIT_LIMIT;
 use super::{Device, on_thread};
 
 /// What opencl3 reports where the OpenCL library cannot be loaded.

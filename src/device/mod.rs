@@ -6,6 +6,7 @@
 mod codegen;
 mod discovery;
 mod driver;
+mod exit;
 #[cfg(test)]
 mod faults;
 mod health;

@@ -148,6 +148,10 @@ impl Kernels {
             building: AtomicUsize::new(0),
         })
     }
+
+    pub fn are_building(&self) -> bool {
+        self.building.load(Ordering::Relaxed) > 0
+    }
 }
 
 impl Device {

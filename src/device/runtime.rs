@@ -10,15 +10,15 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::driver::{Argument, Driver, Queue};
+use super::exit::wait_for_drivers_at_exit;
 use super::jobs::{Jobs, LANES, MAX_JOBS, Series};
 use super::memory::Allocation;
 use super::programs::{BUILD_LIMIT, Kernels, Shape};
-use super::{Device, DeviceError, Result, discovered, on_thread, polling};
+use super::{Device, DeviceError, Result, on_thread, polling};
 
 const JOB_LIMIT: Duration = Duration::from_secs(60);
 /// How long the caller of a device's only job keeps its thread awake. Waking it costs a tenth of a short query.
 const POLL_TIME: Duration = Duration::from_millis(1);
-pub(super) const EXIT_LIMIT: Duration = Duration::from_secs(10);
 
 /// What a lane gets of a small budget, at least: enough for a few tiles.
 const SMALL_SCRATCH_BYTES: u64 = 256 << 10;
@@ -81,6 +81,15 @@ impl Device {
 
     pub(super) fn started(&self) -> Option<&'static Runtime> {
         self.runtime.get()?.clone().now_or_never()??.ok()
+    }
+
+    /// Whether a driver call is in progress, or a build is about to make one.
+    pub(super) fn is_busy(&self) -> bool {
+        let builds = match self.runtime.get().map(|starting| starting.clone().now_or_never()) {
+            Some(None) => true,
+            _ => self.started().is_some_and(|runtime| runtime.kernels.are_building()),
+        };
+        builds || !self.health.is_idle()
     }
 
     pub fn is_started(&self) -> bool {
@@ -188,21 +197,6 @@ impl Device {
             Ok(())
         })
         .await
-    }
-}
-
-fn wait_for_drivers_at_exit() {
-    // SAFETY: the handler is a plain function that does not unwind.
-    unsafe { libc::atexit(wait_for_drivers) };
-}
-
-/// A driver whose compiler is at work crashes when the process runs its destructors.
-extern "C" fn wait_for_drivers() {
-    let deadline = Instant::now() + EXIT_LIMIT;
-    for device in discovered().iter().flat_map(|found| &found.devices) {
-        while !device.health.is_idle() && device.health.lost().is_none() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
-        }
     }
 }
 
