@@ -13,10 +13,7 @@ use datafusion::execution::cache::TableScopedPath;
 use datafusion::object_store::path::Path;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
-use rayon::prelude::*;
 use walkdir::WalkDir;
-
-const ENTRIES_PER_THREAD: usize = 128;
 
 pub(crate) struct Listing {
     pub table: ListingTable,
@@ -92,8 +89,7 @@ impl Listing {
     /// `None` for a remote store, and where anything cannot be read; the listing then names the cause.
     fn local_state(&self, session: &dyn Session) -> Option<LocalState> {
         let roots = self.is_local().then(|| self.table.table_paths())?.iter().map(|url| local_path(url.prefix()));
-        let entries = Vec::from_iter(roots.flat_map(|root| WalkDir::new(root).follow_links(true)));
-        let entries = entries.into_par_iter().with_min_len(ENTRIES_PER_THREAD).map(|entry| {
+        let entries = roots.flat_map(|root| WalkDir::new(root).follow_links(true)).map(|entry| {
             let entry = entry.ok()?;
             let metadata = entry.metadata().ok()?;
             Some((

@@ -1,0 +1,19 @@
+-- Filters with arithmetic and with scalar subqueries, on 30 million rows.
+CREATE TABLE t AS
+SELECT id, h % 60000 AS x, h / 7 % 100 AS k, h % 1000000000 AS big, h % 100000 / 100.0 AS f,
+       CAST(h / 3 % 100000 / 100.0 AS DECIMAL(12, 2)) AS price
+FROM (SELECT value AS id, value * 2654435761 % 4294967291 AS h FROM range(30000000));
+
+SELECT * FROM bwd_decompose('t');
+-- Sum of two columns
+SELECT count(*) FROM t WHERE x + k > 3000 /* vary */;
+-- Float against integer
+SELECT sum(price) FROM t WHERE f * 20 /* vary */ > x;
+-- Remainder
+SELECT id FROM t WHERE big % 1000 = 7 /* vary */;
+-- Top 20 by a sum
+SELECT id FROM t ORDER BY x + k, id LIMIT 20 /* vary */;
+-- Above the average
+SELECT count(*) FROM t WHERE price > (SELECT avg(price) FROM t WHERE k < 50 /* vary */);
+-- Rows at the maximum
+SELECT * FROM t WHERE big = (SELECT max(big) FROM t WHERE k < 50 /* vary */);
