@@ -92,7 +92,7 @@ async fn a_filter_on_many_strings_tests_the_rows_where_those_are_fewer() {
     let (ours, stock) = with_many_values(50_000).await;
     for (filter, on_rows) in [
         ("s LIKE '%12%' AND id < 900", true),
-        ("s LIKE '%12%' AND id < 30000", false),
+        ("s LIKE '%12%' AND id < 9000", false),
         ("s > 'm2' AND id < 900", false),
         ("s IN ('m1', 'm2') AND id < 900", false),
         ("(s LIKE '%12%' OR n = 4) AND id < 900", true),
