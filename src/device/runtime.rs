@@ -85,10 +85,10 @@ impl Device {
 
     /// Whether a driver call is in progress, or a build is about to make one.
     pub(super) fn is_busy(&self) -> bool {
-        let builds = match self.runtime.get().map(|starting| starting.clone().now_or_never()) {
-            Some(None) => true,
-            _ => self.started().is_some_and(|runtime| runtime.kernels.are_building()),
-        };
+        let builds = self.runtime.get().is_some_and(|starting| match starting.clone().now_or_never() {
+            Some(outcome) => matches!(outcome, Some(Ok(runtime)) if runtime.kernels.are_building()),
+            None => true,
+        });
         builds || !self.health.is_idle()
     }
 

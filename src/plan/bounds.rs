@@ -14,7 +14,7 @@ use datafusion::physical_plan::empty::EmptyExec;
 
 use super::filter::Filter;
 use super::input::Input;
-use super::translate::{Bounding, Bounds, Expression, Function, Refusal, Scope, Translated, refuse, translate_filter};
+use super::translate::{Bounding, Bounds, Expression, Function, Scope, Translated, refuse, translate_filter};
 use crate::column::low_bits;
 use crate::program::Predicate;
 use crate::table::Selection;
@@ -63,7 +63,7 @@ pub(crate) async fn bounds(state: &SessionState, sql: &str) -> Result<RecordBatc
             None => (None, Some("no bound exists: it is an expression, not an aggregate".into())),
             Some(call) => match call?.bounds(input.as_ref(), field.data_type()).await? {
                 Ok((ends, note)) => (ends, note.map(String::from)),
-                Err(Refusal(why)) => (None, Some(format!("no bound exists: {why}"))),
+                Err(why) => (None, Some(format!("no bound exists: {why}"))),
             },
         };
         let text = |end: usize| {

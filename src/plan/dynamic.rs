@@ -2,6 +2,7 @@
 //!
 //! They only spare work, so whatever of a join's cannot be translated is ignored.
 
+use std::cell::LazyCell;
 use std::sync::{Arc, OnceLock};
 
 use datafusion::arrow::datatypes::Schema;
@@ -20,7 +21,7 @@ use super::filter::Filter;
 use super::input::table_column;
 use super::leftover::{Hints, Leftover};
 use super::operator::Plan;
-use super::translate::{Expression, Refusal, Scope, column_of, substitute, translate_filter_on};
+use super::translate::{Expression, Scope, column_of, substitute, translate_filter_on};
 use crate::column::{Layout, has_narrow_keys};
 use crate::program::Predicate;
 
@@ -180,11 +181,12 @@ impl DynamicFilter {
         // Sorts and joins treat signed zeros differently from the comparisons that they hand down.
         let is_float = |column: &Column| snapshot.format.schema.field(column.index()).data_type().is_floating();
         let parts = current.iter().flat_map(split_conjunction).filter_map(|part| self.on_table(part));
+        let max_strings = LazyCell::new(|| self.rows.expected_rows() / ROWS_PER_STRING);
         let (mut predicates, mut hints) = (Vec::new(), Vec::new());
         for part in parts.filter(|part| !collect_columns(part).iter().any(is_float)) {
-            match translate_filter_on(Scope::of(snapshot), &part, self.rows.expected_rows() / ROWS_PER_STRING) {
+            match translate_filter_on(Scope::of(snapshot), &part, *max_strings) {
                 Ok(predicate) => predicates.push(predicate),
-                Err(Refusal(why)) if self.producer.get() == Some(&Producer::Sort) && !is_volatile(&part) => {
+                Err(why) if self.producer.get() == Some(&Producer::Sort) && !is_volatile(&part) => {
                     hints.extend(Leftover::new(part, why, &snapshot.format).map(Arc::new));
                 }
                 Err(_) => {}

@@ -12,7 +12,7 @@ use datafusion::physical_expr::create_physical_expr;
 use super::explain::{Facts, sql};
 use super::leftover::Leftover;
 use super::pending::Pending;
-use super::translate::{Expression, Refusal, Scope, TOO_MANY_STRINGS, Translated, check_nesting, translate_filter_on};
+use super::translate::{Expression, Refusal, Scope, Translated, check_nesting, translate_filter_on};
 use crate::program::Predicate;
 use crate::table::{Execution, Selection, Snapshot};
 
@@ -33,7 +33,7 @@ fn translate_conjuncts(execution: &Execution, conjuncts: &[Expression]) -> Vec<T
     let (snapshot, scope) = (&execution.snapshot, Scope::of(&execution.snapshot));
     let rows = if conjuncts.len() > 1 && !execution.options.require_device { 0 } else { usize::MAX };
     let mut translations: Vec<_> = conjuncts.iter().map(|expr| translate_filter_on(scope, expr, rows)).collect();
-    let waits = |translation: &Translated<_>| matches!(translation, Err(Refusal(why)) if why == TOO_MANY_STRINGS);
+    let waits = |translation: &Translated<_>| matches!(translation, Err(Refusal::TooManyStrings));
     if translations.iter().any(waits) {
         let others = Predicate::all(translations.iter().flatten().cloned());
         let selection = Selection::new(snapshot, &others);
@@ -71,7 +71,7 @@ impl Filter {
                     if predicate.is_computed() { &mut computed } else { &mut translated }.push(expr);
                     parts.push(predicate);
                 }
-                Err(Refusal(why)) => leftovers.push(Arc::new(Leftover::new(expr, why, &execution.snapshot.format)?)),
+                Err(why) => leftovers.push(Arc::new(Leftover::new(expr, why, &execution.snapshot.format)?)),
             }
         }
         let predicate = Predicate::all(parts);

@@ -15,7 +15,7 @@ use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicate
 
 use super::fragments::Fragments;
 use super::remainder::with_fast_remainders;
-use super::translate::{Expression, substitute};
+use super::translate::{Expression, Refusal, substitute};
 use crate::column::{LINE_ROWS, Segment};
 use crate::cpu::{Mask, Rows};
 use crate::table::{BatchReader, Format, Piece, Selection, Snapshot};
@@ -34,7 +34,7 @@ pub(super) type Hints = Arc<[Arc<Leftover>]>;
 pub(super) struct Leftover {
     /// Over all of the table's columns.
     pub expr: Expression,
-    pub why: String,
+    pub why: Refusal,
     /// Those that it reads, in order.
     pub columns: Vec<usize>,
     /// Where one of them stays in Parquet, and statistics or Bloom filters could rule out rows.
@@ -47,7 +47,7 @@ pub(super) struct Leftover {
 }
 
 impl Leftover {
-    pub fn new(expr: Expression, why: String, format: &Arc<Format>) -> Result<Self> {
+    pub fn new(expr: Expression, why: Refusal, format: &Arc<Format>) -> Result<Self> {
         let columns = Vec::from_iter(collect_columns(&expr).iter().map(Column::index).collect::<BTreeSet<_>>());
         let position = |column| columns.partition_point(|&other| other < column);
         let narrowed =

@@ -17,8 +17,8 @@ use datafusion::physical_plan::filter::{FilterExec, FilterExecBuilder};
 use super::dynamic::columns_in;
 use super::input::{Input, replace_scan};
 use super::operator::Plan;
-use super::translate::{Expression, Refusal, Scope, translate_filter};
-use crate::program::Predicate;
+use super::translate::{Expression, Scope, translate_filter};
+use crate::program::{Comparison, Predicate};
 
 /// `side operator value`, which translates whatever the value turns out to be.
 #[derive(Clone)]
@@ -80,7 +80,7 @@ impl Pending {
 
     /// A guess at the share of rows that pass.
     pub fn share(&self) -> f64 {
-        if self.operator == Operator::Eq { 0.1 } else { 0.5 }
+        Comparison::share(self.operator == Operator::Eq)
     }
 
     /// The rows that pass, once the subqueries have run.
@@ -95,7 +95,7 @@ impl Pending {
             ColumnarValue::Array(array) => ScalarValue::try_from_array(&array, 0)?,
         };
         translate_filter(scope, &self.with(Arc::new(Literal::new(value))))
-            .map_err(|Refusal(why)| internal_datafusion_err!("a comparison with a subquery does not translate: {why}"))
+            .map_err(|why| internal_datafusion_err!("a comparison with a subquery does not translate: {why}"))
     }
 }
 

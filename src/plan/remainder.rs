@@ -93,16 +93,22 @@ mod tests {
 
     #[test]
     fn remainders_agree_with_stock() {
+        const SMALL: i64 = 1 << (f64::MANTISSA_DIGITS - 1);
         let mut rng = StdRng::seed_from_u64(0);
         let mut numbers = vec![i64::MIN, i64::MIN + 1, -1, 0, 1, 2, 3, 1 << 32, 1 << 62, i64::MAX];
+        numbers.extend([-SMALL, 1 - SMALL, SMALL - 2, SMALL - 1, SMALL]);
         numbers.extend((0..300).map(|_| rng.random::<i64>() >> rng.random_range(0..64)));
         for &divisor in &numbers {
             let stock: Expression =
                 Arc::new(BinaryExpr::new(Arc::new(Column::new("x", 0)), Operator::Modulo, lit(divisor)));
             let ours = with_fast_remainders(Arc::clone(&stock)).unwrap();
             assert_eq!(ours.downcast_ref::<Remainder>().is_some(), divisor > 0);
-            for limit in [1 << 40, u64::MAX] {
-                let within = numbers.iter().copied().filter(|number| number.unsigned_abs() <= limit);
+            // A rounded quotient would go wrong next to a multiple.
+            let multiples = numbers.iter().filter_map(|&number| Some(number - number.checked_rem(divisor)?));
+            let near = multiples.flat_map(|multiple| [-1, 0, 1].map(|step| multiple.saturating_add(step)));
+            let all: Vec<i64> = numbers.iter().copied().chain(near).collect();
+            for limit in [1 << 40, SMALL as u64 - 1, SMALL as u64, 8 * SMALL as u64, u64::MAX] {
+                let within = all.iter().copied().filter(|number| number.unsigned_abs() <= limit);
                 let dividends: Int64Array = within.map(Some).chain([None]).collect();
                 let batch = RecordBatch::try_from_iter([("x", Arc::new(dividends) as _)]).unwrap();
                 let results = |expr: &Expression| expr.evaluate(&batch).and_then(|value| value.into_array(0)).ok();

@@ -18,7 +18,7 @@ use super::join::{BwdJoinExec, Top};
 use super::operator::Plan;
 use super::pending::push_into_scans;
 use super::top_k::{BwdTopKExec, MAX_K};
-use super::translate::{AggregateCall, Refusal, Scope, Translated, column_of, refuse};
+use super::translate::{AggregateCall, Scope, Translated, column_of, refuse};
 use crate::cpu::Order;
 
 /// It runs before `EnsureRequirements`, while the two halves of an aggregate still touch.
@@ -90,7 +90,7 @@ pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan
         }
         Ok(Arc::new(BwdAggregateExec::new(Arc::clone(filter), grouped, grouping, dynamic, plan.schema())))
     };
-    fused().map_err(|Refusal(why)| scan.stock_aggregate.set(why)).ok()
+    fused().map_err(|why| scan.stock_aggregate.set(why)).ok()
 }
 
 fn fuse_filtering_joins(plan: &Plan) -> Option<Plan> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{ColumnStatistics, Result, Statistics, internal_err};
+use datafusion::common::{ColumnStatistics, DataFusionError, Result, Statistics, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
 use datafusion::physical_plan::metrics::MetricsSet;
@@ -22,7 +22,7 @@ use super::operator::{
 };
 use super::row_groups;
 use super::stream::Output;
-use super::translate::Expression;
+use super::translate::{Expression, Refusal};
 use crate::column::Layout;
 use crate::table::{PART_ROWS, Selection, Snapshot};
 
@@ -40,14 +40,17 @@ pub(super) struct BwdScanExec {
     pub output: Arc<Output>,
     pub limit: Option<usize>,
     /// Why the aggregate above it is stock's.
-    pub stock_aggregate: OnceLock<String>,
+    pub stock_aggregate: OnceLock<Refusal>,
     pub dynamic: DynamicFilters,
-    partitions: Arc<OnceLock<Vec<Selection>>>,
+    partitions: Arc<OnceLock<Result<Partitions, Arc<DataFusionError>>>>,
     statistics: Arc<OnceLock<Arc<Statistics>>>,
     properties: Arc<PlanProperties>,
 }
 
 debug_by_name!(BwdScanExec);
+
+/// The filter with the values of its subqueries, and each partition's share of its rows.
+type Partitions = (Arc<Filter>, Vec<Selection>);
 
 /// How many partitions it is worth to select and decode in.
 pub(super) fn partition_count(filter: &Filter, output: &Output, limit: Option<usize>) -> usize {
@@ -218,21 +221,30 @@ impl ExecutionPlan for BwdScanExec {
         "BwdScanExec"
     }
 
+    /// A recursive query runs its subqueries again.
+    fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(Self { partitions: Arc::default(), ..Self::clone(&self) }))
+    }
+
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let count = self.properties.partitioning.partition_count();
         if partition >= count {
             return internal_err!("BwdScanExec has no partition {partition}");
         }
-        let filter = self.filter.settled()?;
-        if !Arc::ptr_eq(&filter, &self.filter) {
-            return Self { filter, partitions: Arc::default(), ..self.clone() }.execute(partition, context);
+        let split = |filter: Arc<Filter>| {
+            let selections = match self.output.fetches() {
+                true => row_groups::split(&filter.execution.snapshot, &filter.selection, count),
+                false => filter.selection.split(count),
+            };
+            (filter, selections)
+        };
+        let partitions = self.partitions.get_or_init(|| self.filter.settled().map(split).map_err(Arc::new));
+        let (filter, selections) = partitions.as_ref().map_err(DataFusionError::from)?;
+        if !Arc::ptr_eq(filter, &self.filter) {
+            return Self { filter: Arc::clone(filter), ..self.clone() }.execute(partition, context);
         }
         self.filter.begin()?;
-        let split = || match self.output.fetches() {
-            true => row_groups::split(&self.filter.execution.snapshot, &self.filter.selection, count),
-            false => self.filter.selection.split(count),
-        };
-        let mut selection = self.partitions.get_or_init(split).get(partition).cloned().unwrap_or_default();
+        let mut selection = selections.get(partition).cloned().unwrap_or_default();
         if let Some(limit) = self.limit.filter(|_| self.filter.is_empty()) {
             selection = selection.take(limit);
         }

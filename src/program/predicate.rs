@@ -35,6 +35,13 @@ pub(crate) struct Comparison {
     pub negative_zero: Option<u64>,
 }
 
+impl Comparison {
+    /// A guess at the share of rows that pass.
+    pub fn share(equality: bool) -> f64 {
+        if equality { 0.1 } else { 0.5 }
+    }
+}
+
 /// A [`Comparison`] of two nodes' words. Only the CPU computes it; a device leaves its rows undecided.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Computed {
@@ -148,13 +155,7 @@ impl Predicate {
         match self {
             Self::Member { set, .. } => set.share,
             Self::Keys { set, .. } => set.count() as f64 / (set.max as f64 + 1.0),
-            Self::Compare(comparison) => {
-                if comparison.equality {
-                    0.1
-                } else {
-                    0.5
-                }
-            }
+            Self::Compare(comparison) => Comparison::share(comparison.equality),
             Self::Computed(computed) => computed.share,
             Self::All(parts) => parts.iter().map(Self::selectivity).product(),
             Self::Not(inner) => 1.0 - inner.selectivity(),
@@ -177,13 +178,12 @@ impl Predicate {
     }
 
     pub fn for_each_column(&self, visit: &mut impl FnMut(usize)) {
-        match self {
+        self.for_each_test(&mut |test| match test {
             Self::Member { column, .. } | Self::Keys { column, .. } => visit(*column),
             Self::Compare(comparison) => comparison.operands.iter().for_each(|operand| visit(operand.column)),
-            Self::Computed(computed) => computed.columns().for_each(visit),
-            Self::All(parts) => parts.iter().for_each(|part| part.for_each_column(visit)),
-            Self::Not(inner) => inner.for_each_column(visit),
-        }
+            Self::Computed(computed) => computed.columns().for_each(&mut *visit),
+            Self::All(_) | Self::Not(_) => {}
+        });
     }
 }
 

@@ -71,7 +71,11 @@ impl Selection {
     }
 
     pub fn rows(&self) -> usize {
-        self.0.iter().map(|part| part.rows.len()).sum()
+        self.rows_in(|_| true)
+    }
+
+    fn rows_in(&self, counts: impl Fn(&Part) -> bool) -> usize {
+        self.0.iter().filter(|part| counts(part)).map(|part| part.rows.len()).sum()
     }
 
     /// An estimate of its matching rows, raised to allow for skew, which makes estimates far too low.
@@ -81,12 +85,12 @@ impl Selection {
 
     /// The rows that a device could help to aggregate.
     pub fn rows_to_aggregate(&self) -> usize {
-        self.0.iter().filter(|part| !part.is_for_cpu()).map(|part| part.rows.len()).sum()
+        self.rows_in(|part| !part.is_for_cpu())
     }
 
     /// Those of them that segment bounds leave open.
     pub fn rows_to_test(&self) -> usize {
-        self.0.iter().filter(|part| !part.steps.is_empty() && !part.is_for_cpu()).map(|part| part.rows.len()).sum()
+        self.rows_in(|part| !part.steps.is_empty() && !part.is_for_cpu())
     }
 
     /// Cuts off about the first `rows` rows.

@@ -25,8 +25,8 @@ const MAX_TESTS: usize = 64;
 pub(super) struct Failure(pub String);
 
 impl From<Refusal> for Failure {
-    fn from(Refusal(why): Refusal) -> Self {
-        Self(why)
+    fn from(why: Refusal) -> Self {
+        Self(why.to_string())
     }
 }
 

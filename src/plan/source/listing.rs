@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fs::Metadata;
 use std::time::SystemTime;
 
 use datafusion::catalog::Session;
@@ -13,7 +12,8 @@ use datafusion::execution::cache::TableScopedPath;
 use datafusion::object_store::path::Path;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
-use walkdir::WalkDir;
+use walkdir::Metadata;
+use walkdir::cursor::Cursor;
 
 pub(crate) struct Listing {
     pub table: ListingTable,
@@ -78,7 +78,7 @@ impl Listing {
             files.extend(listed.try_collect::<Vec<_>>().await?);
         }
         for file in files.iter_mut().filter(|_| self.is_local()) {
-            let metadata = std::fs::metadata(local_path(file.path())).ok();
+            let metadata = walkdir::metadata(&local_path(file.path())).ok();
             file.object_meta.version = metadata.as_ref().and_then(change_time).map(|time| format!("{time:?}"));
         }
         files.sort_by(|a, b| a.path().cmp(b.path()));
@@ -89,18 +89,22 @@ impl Listing {
     /// `None` for a remote store, and where anything cannot be read; the listing then names the cause.
     fn local_state(&self, session: &dyn Session) -> Option<LocalState> {
         let roots = self.is_local().then(|| self.table.table_paths())?.iter().map(|url| local_path(url.prefix()));
-        let entries = roots.flat_map(|root| WalkDir::new(root).follow_links(true)).map(|entry| {
-            let entry = entry.ok()?;
-            let metadata = entry.metadata().ok()?;
-            Some((
-                entry.into_path().into_os_string(),
-                metadata.len(),
-                metadata.modified().ok()?,
-                change_time(&metadata)?,
-            ))
-        });
+        let mut entries = Vec::new();
+        for root in roots {
+            let mut cursor = Cursor::builder().follow_links(true).build(root);
+            while let Some(found) = cursor.next() {
+                let found = found.ok()?;
+                let entry = found.dir_entry();
+                // Asking the open folder spares the system a walk down the whole path.
+                let metadata = match found.parent() {
+                    Some(folder) => folder.metadata(entry.file_name()).ok()?,
+                    None => walkdir::metadata(entry.path()).ok()?,
+                };
+                entries.push((entry.path().into(), metadata.len(), metadata.modified().ok()?, change_time(&metadata)?));
+            }
+        }
         let ignores_subfolders = session.config_options().execution.listing_table_ignore_subdirectory;
-        Some(LocalState { entries: entries.collect::<Option<_>>()?, ignores_subfolders })
+        Some(LocalState { entries, ignores_subfolders })
     }
 
     /// Forgets a cached listing, unless it is of a remote store and the user has set how long it may be kept.
@@ -129,7 +133,7 @@ type ChangeTime = SystemTime;
 /// When a local file last changed. Unlike its modification time, no tool can set this back.
 fn change_time(metadata: &Metadata) -> Option<ChangeTime> {
     #[cfg(unix)]
-    use std::os::unix::fs::MetadataExt;
+    use walkdir::os::unix::MetadataExt;
     #[cfg(unix)]
     return Some((metadata.ctime(), metadata.ctime_nsec()));
     #[cfg(not(unix))]

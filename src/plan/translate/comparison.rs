@@ -79,8 +79,8 @@ pub(super) fn oriented<T>(
 
 impl Scope<'_> {
     /// The rows where a comparison holds if neither side is NULL, and the rows where each side is
-    /// not. IS DISTINCT FROM and its negation are taken as `=`. If `computing`, the sides may be arithmetic.
-    pub(super) fn compare(&self, binary: &BinaryExpr, computing: bool) -> Translated<(Predicate, [Predicate; 2])> {
+    /// not. IS DISTINCT FROM and its negation are taken as `=`.
+    pub(super) fn compare(&self, binary: &BinaryExpr) -> Translated<(Predicate, [Predicate; 2])> {
         let operator = match *binary.op() {
             Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => Operator::Eq,
             operator @ (Operator::Eq
@@ -96,10 +96,7 @@ impl Scope<'_> {
             (Some(value), _) => self.compare_with_literal(binary.right(), operator.swap().unwrap_or(operator), value),
             _ => self.compare_columns([binary.left(), binary.right()], operator),
         };
-        match plain {
-            Err(_) if computing => self.compare_computed([binary.left(), binary.right()], operator),
-            plain => plain,
-        }
+        plain.or_else(|_| self.compare_computed([binary.left(), binary.right()], operator))
     }
 
     fn compare_with_literal(

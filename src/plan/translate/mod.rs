@@ -15,6 +15,7 @@ mod numbers;
 mod predicate;
 mod scope;
 
+use std::fmt::{Display, Formatter};
 use std::sync::Arc;
 
 pub(in crate::plan) use aggregates::{AggregateCall, Function, Grouped};
@@ -25,7 +26,7 @@ use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, Literal};
 pub(in crate::plan) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
-pub(in crate::plan) use predicate::{TOO_MANY_STRINGS, check_nesting, translate_filter, translate_filter_on};
+pub(in crate::plan) use predicate::{check_nesting, translate_filter, translate_filter_on};
 pub(in crate::plan) use scope::Scope;
 
 use crate::column::scalar_key;
@@ -37,17 +38,30 @@ const FEW_VALUES: usize = 1 << 11;
 
 /// Why an expression is left to stock.
 #[derive(Clone, Debug)]
-pub(in crate::plan) struct Refusal(pub String);
+pub(in crate::plan) enum Refusal {
+    /// It would translate for more rows.
+    TooManyStrings,
+    Other(String),
+}
+
+impl Display for Refusal {
+    fn fmt(&self, f: &mut Formatter) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::TooManyStrings => "its column has too many strings for so few rows",
+            Self::Other(why) => why,
+        })
+    }
+}
 
 pub(in crate::plan) type Translated<T> = Result<T, Refusal>;
 
 pub(in crate::plan) fn refuse<T>(why: impl Into<String>) -> Translated<T> {
-    Err(Refusal(why.into()))
+    Err(Refusal::Other(why.into()))
 }
 
 impl From<DataFusionError> for Refusal {
     fn from(_: DataFusionError) -> Self {
-        Self("it fails on some of the column's values".into())
+        Self::Other("it fails on some of the column's values".into())
     }
 }
 

@@ -15,7 +15,7 @@ use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr, IsNotNullEx
 use rayon::prelude::*;
 
 use super::casts::Monotone;
-use super::{Expression, FEW_VALUES, Scope, Translated, column_of, literal, refuse};
+use super::{Expression, FEW_VALUES, Refusal, Scope, Translated, column_of, literal, refuse};
 use crate::column::Layout;
 use crate::program::{MAX_NESTING, Predicate};
 
@@ -28,28 +28,26 @@ const ROWS_PER_VALUE: usize = 256;
 const MAX_VALUES: usize = 1 << 20;
 const VALUES_PER_THREAD: usize = 1 << 13;
 
-pub(in crate::plan) const TOO_MANY_STRINGS: &str = "its column has too many strings for so few rows";
-
 /// The rows that make `expr` true.
 pub(in crate::plan) fn translate_filter(scope: Scope, expr: &Expression) -> Translated<Predicate> {
     translate_filter_on(scope, expr, usize::MAX)
 }
 
-/// As [`translate_filter`], but refuses with [`TOO_MANY_STRINGS`] to test more distinct strings than `rows`.
+/// As [`translate_filter`], but refuses with [`Refusal::TooManyStrings`] to test more distinct strings than `rows`.
 pub(in crate::plan) fn translate_filter_on(scope: Scope, expr: &Expression, rows: usize) -> Translated<Predicate> {
-    let logic = Logic { scope, max_strings: rows.max(FEW_VALUES), computing: false, visits: Cell::new(0) };
-    let predicate = logic.rows(expr, true, 0).or_else(|refusal| {
+    let logic = Logic { scope, max_strings: rows.max(FEW_VALUES), visits: Cell::new(0) };
+    let mut predicate = logic.rows(expr, true, 0);
+    // A set of values beats computing too, which no device does.
+    if predicate.as_ref().map_or(true, Predicate::is_computed) {
         let has_few_values = |column: &usize| {
             scope
                 .domain(*column)
                 .is_ok_and(|domain| domain.max_code < (scope.snapshot.rows / ROWS_PER_VALUE).min(MAX_VALUES) as u64)
         };
         let column = scope.only_column(expr).filter(has_few_values);
-        column.and_then(|column| logic.by_dictionary(expr, column, true).ok()).ok_or(refusal)
-    });
-    // This comes last, as no device can test it.
-    let computed = || Logic { computing: true, visits: Cell::new(0), ..logic }.rows(expr, true, 0);
-    let predicate = predicate.or_else(|_| computed())?;
+        predicate = column.and_then(|column| logic.by_dictionary(expr, column, true).ok()).map_or(predicate, Ok);
+    }
+    let predicate = predicate?;
     check_nesting(&predicate).map(|()| predicate)
 }
 
@@ -63,8 +61,6 @@ pub(in crate::plan) fn check_nesting(predicate: &Predicate) -> Translated<()> {
 struct Logic<'a> {
     scope: Scope<'a>,
     max_strings: usize,
-    /// Whether tests may be [`Predicate::Computed`].
-    computing: bool,
     visits: Cell<usize>,
 }
 
@@ -118,7 +114,7 @@ impl Logic<'_> {
                 _ if self.scope.data_type(binary.left())? == DataType::Boolean => {
                     self.compare_booleans(binary, depth)?
                 }
-                _ => self.scope.compare(binary, self.computing)?,
+                _ => self.scope.compare(binary)?,
             };
             Ok(match binary.op() {
                 Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => {
@@ -182,7 +178,7 @@ impl Logic<'_> {
     fn by_dictionary(&self, expr: &Expression, column: usize, truth: bool) -> Translated<Predicate> {
         let (scope, max) = (self.scope, self.scope.domain(column)?.max_code);
         if scope.layout(column) == Some(Layout::Text) && max >= self.max_strings as u64 {
-            return refuse(TOO_MANY_STRINGS);
+            return Err(Refusal::TooManyStrings);
         }
         let values = scope.all_values(column)?;
         let share = if fits_any_stack(expr) { VALUES_PER_THREAD } else { values.len() };
