@@ -1,4 +1,4 @@
--- Filters with arithmetic and with scalar subqueries, on 30 million rows.
+-- Filters with arithmetic and with scalar subqueries, and statistical aggregates, on 30 million rows.
 CREATE TABLE t AS
 SELECT id, h % 60000 AS x, h / 7 % 100 AS k, h % 1000000000 AS big, h % 100000 / 100.0 AS f,
        CAST(h / 3 % 100000 / 100.0 AS DECIMAL(12, 2)) AS price
@@ -17,3 +17,9 @@ SELECT id FROM t ORDER BY x + k, id LIMIT 20 /* vary */;
 SELECT count(*) FROM t WHERE price > (SELECT avg(price) FROM t WHERE k < 50 /* vary */);
 -- Rows at the maximum
 SELECT * FROM t WHERE big = (SELECT max(big) FROM t WHERE k < 50 /* vary */);
+-- Standard deviation by group
+SELECT k, round(stddev(price), 6) FROM t WHERE x > 100 /* vary */ GROUP BY k ORDER BY k;
+-- Median and 99th percentile
+SELECT median(x), quantile_cont(x, 0.99) FROM t WHERE k < 50 /* vary */;
+-- Any and all
+SELECT bool_or(x = 7 /* vary */), bool_and(big > 5) FROM t;

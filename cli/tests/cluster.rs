@@ -150,6 +150,8 @@ async fn any_query_runs_on_one_worker_and_on_three() {
         let setup = Setup::with_table(workers, 5000).await;
         for query in [
             "SELECT k, count(*), avg(d), avg(v), min(k), max(at), count(DISTINCT v) FROM t WHERE v > 10 GROUP BY k ORDER BY k",
+            "SELECT k, round(stddev(v), 6), round(var_pop(d), 6), bool_or(v > 90), bool_and(v > 0) FROM t GROUP BY k ORDER BY k",
+            "SELECT median(v), approx_distinct(k) FROM t",
             "SELECT count(*), sum(v), avg(d), max(id) FROM t WHERE v < 0",
             "SELECT k, v % 2, median(d) FROM t GROUP BY ROLLUP (k, v % 2) ORDER BY 1, 2",
             "SELECT id, note FROM t WHERE k <> 'k1' ORDER BY v DESC, id LIMIT 5 OFFSET 2",

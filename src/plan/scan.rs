@@ -221,7 +221,7 @@ impl ExecutionPlan for BwdScanExec {
         "BwdScanExec"
     }
 
-    /// A recursive query runs its subqueries again.
+    /// Its subqueries may have other values in the next run.
     fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
         Ok(Arc::new(Self { partitions: Arc::default(), ..Self::clone(&self) }))
     }

@@ -200,7 +200,7 @@ async fn every_kernel_path_runs() {
     let queries = [
         "SELECT count(*) FROM t WHERE (a BETWEEN 1000001 AND 9000001 OR b < 77777) AND few <> 1".to_owned(),
         "SELECT many, wide FROM t WHERE a < 100001 ORDER BY many".into(),
-        "SELECT median(many) FROM t WHERE a > 100001".into(),
+        "SELECT bit_xor(many) FROM t WHERE a > 100001".into(),
         format!("SELECT count(*) FROM t WHERE a IN ({}) OR (a < b AND many < 999)", list.join(", ")),
         "SELECT few, sum(wide), min(many), max(wide), sum(f), count(b) FROM t WHERE a < 2000001 GROUP BY 1 ORDER BY 1"
             .into(),

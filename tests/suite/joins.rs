@@ -54,7 +54,7 @@ async fn a_file_without_statistics_is_looked_up_only_if_it_is_small() {
 
 #[tokio::test]
 async fn stocks_join_hands_its_exact_keys_down_to_the_scan() {
-    let run = run(&star().await, "SELECT median(id + kind) FROM d JOIN t ON id = k").await;
+    let run = run(&star().await, "SELECT bit_xor(id + kind) FROM d JOIN t ON id = k").await;
     assert!(run.has("BwdKeysExec") && run.explain().contains("dynamic_filters="), "{}", run.explain());
     assert_eq!((run.metric_of("BwdScanExec", "output_rows"), run.metric("device_rows")), (1000, 20_000));
 }
@@ -82,7 +82,7 @@ async fn decomposed_dimensions_are_indexed_on_the_device() {
     for query in [
         "SELECT land, sum(amount * buyer), count(*) FILTER (WHERE urgency < 2) FROM line JOIN sale ON sale = sale.id \
          JOIN buyer ON buyer = buyer.id WHERE land LIKE '%3' AND amount > urgency GROUP BY land ORDER BY land",
-        "SELECT median(sale) FROM line WHERE sale IN (SELECT id FROM sale WHERE buyer NOT IN (SELECT id FROM buyer))",
+        "SELECT bit_xor(sale) FROM line WHERE sale IN (SELECT id FROM sale WHERE buyer NOT IN (SELECT id FROM buyer))",
         "SELECT count(*) FROM sale WHERE NOT EXISTS (SELECT 1 FROM line WHERE sale = id AND amount = 3)",
     ] {
         let run = run(&ours, query).await;

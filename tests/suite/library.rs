@@ -254,8 +254,8 @@ async fn wide_rows_and_stocks_filters_are_shared_among_partitions_sooner() {
         values.sort_unstable();
         assert!(values.into_iter().eq(5..100_000) && run.metric("device_rows") == 100_000);
     }
-    let above = run(&context, "SELECT median(c0) FROM t WHERE c1 >= 5").await;
-    assert_eq!((above.text().parse(), above.has("RepartitionExec")), (Ok(50_002.0), false));
+    let above = run(&context, "SELECT median(c0 * 0.5) FROM t WHERE c1 >= 5").await;
+    assert_eq!((above.text().parse(), above.has("RepartitionExec")), (Ok(25_001.0), false));
 }
 
 #[tokio::test]

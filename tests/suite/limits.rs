@@ -75,7 +75,7 @@ async fn explain_says_what_runs_where() {
     ] {
         assert!(plan.contains(part), "{part} is not in {plan}");
     }
-    assert!(text(&context, "EXPLAIN SELECT median(a) FROM t").await.contains("median is not computed on codes"));
+    assert!(text(&context, "EXPLAIN SELECT bit_xor(a) FROM t").await.contains("bit_xor is not computed on codes"));
     assert!(
         text(&context, "SET bwd.min_device_rows = 20001; EXPLAIN SELECT b FROM t WHERE a < 9")
             .await

@@ -13,6 +13,7 @@ mod library;
 mod limits;
 mod service;
 mod sql_files;
+mod statistics;
 mod strings;
 mod subqueries;
 mod support;

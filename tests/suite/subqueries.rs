@@ -1,5 +1,9 @@
 //! Comparisons with scalar subqueries, against stock.
 
+use std::sync::Arc;
+
+use datafusion::physical_plan::collect;
+use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::prelude::SessionContext;
 
 use crate::support::*;
@@ -69,4 +73,17 @@ async fn each_round_of_a_recursive_query_has_its_subquery() {
     let query = "WITH RECURSIVE c AS (SELECT 1 AS i UNION ALL SELECT i + 1 FROM c JOIN t ON id = i
         WHERE id < (SELECT max(k) FROM d WHERE k < 20)) SELECT count(*), sum(i) FROM c";
     assert_eq!(text(&cpu, query).await, text(&stock, query).await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_plan_that_is_reset_takes_its_subquerys_new_value() {
+    let [_, cpu, _] = sessions().await;
+    let first = run(&cpu, "SELECT id FROM t WHERE id = (SELECT CAST(random() * 149999 AS BIGINT))").await;
+    assert!(!first.has("FilterExec"), "{}", first.explain());
+    let (mut plan, mut differs) = (Arc::clone(&first.plan), false);
+    for _ in 0..3 {
+        plan = reset_plan_states(plan).unwrap();
+        differs |= cells(&collect(Arc::clone(&plan), cpu.task_ctx()).await.unwrap()) != cells(&first.batches);
+    }
+    assert!(differs);
 }

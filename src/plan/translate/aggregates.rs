@@ -3,18 +3,23 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, Float64Array, Int64Array, UInt64Array};
+use datafusion::arrow::array::{ArrayRef, BooleanArray, Float64Array, Int64Array, UInt64Array};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Result;
-use datafusion::functions_aggregate::{average, count, min_max, sum};
+use datafusion::functions_aggregate::variance::{VariancePopulation, VarianceSample};
+use datafusion::functions_aggregate::{
+    approx_distinct, average, bool_and_or, count, median, min_max, percentile_cont, stddev, sum,
+};
 use datafusion::logical_expr::{AggregateUDF, EmitTo};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::expressions::{Column, NotExpr};
 
 use super::arithmetic::{Builder, Int};
+use super::histogram::Histogram;
 use super::keys::{Digits, Key};
+use super::moments::Moments;
 use super::numbers::{Number, Numbers, Value};
 use super::{Expression, Scope, Translated, check_nesting, literal, refuse, translate_filter};
 use crate::column::{Layout, array_from_keys};
@@ -32,6 +37,14 @@ pub(in crate::plan) enum Function {
     Avg,
     Min,
     Max,
+    /// `bool_and` and `bool_or`.
+    All,
+    Any,
+    /// Standard deviations too.
+    Variance,
+    Median,
+    Percentile,
+    ApproxDistinct,
 }
 
 impl Function {
@@ -43,6 +56,13 @@ impl Function {
             inner if inner.is::<average::Avg>() => Ok(Self::Avg),
             inner if inner.is::<min_max::Min>() => Ok(Self::Min),
             inner if inner.is::<min_max::Max>() => Ok(Self::Max),
+            inner if inner.is::<bool_and_or::BoolAnd>() => Ok(Self::All),
+            inner if inner.is::<bool_and_or::BoolOr>() => Ok(Self::Any),
+            inner if inner.is::<VarianceSample>() || inner.is::<VariancePopulation>() => Ok(Self::Variance),
+            inner if inner.is::<stddev::Stddev>() || inner.is::<stddev::StddevPop>() => Ok(Self::Variance),
+            inner if inner.is::<median::Median>() => Ok(Self::Median),
+            inner if inner.is::<percentile_cont::PercentileCont>() => Ok(Self::Percentile),
+            inner if inner.is::<approx_distinct::ApproxDistinct>() => Ok(Self::ApproxDistinct),
             _ => refuse(format!("{} is not computed on codes", function.name())),
         }
     }
@@ -56,6 +76,18 @@ pub(in crate::plan) struct AggregateCall {
     pub filter: Option<Expression>,
     /// Whether it yields stock's state for a final aggregate, rather than its value.
     pub is_partial: bool,
+}
+
+impl AggregateCall {
+    /// What it yields for groups with this state. Stock finishes them, so that scale, rounding and overflow are its own.
+    fn columns(&self, state: Vec<ArrayRef>) -> Result<Vec<ArrayRef>> {
+        if self.is_partial {
+            return Ok(state);
+        }
+        let (mut accumulator, groups) = (self.stock.create_groups_accumulator()?, Vec::from_iter(0..state[0].len()));
+        accumulator.merge_batch(&state, &groups, groups.len())?;
+        Ok(vec![accumulator.evaluate(EmitTo::All)?])
+    }
 }
 
 /// Reads one value for each group out of the totals.
@@ -75,6 +107,11 @@ pub(super) enum Reading {
     },
     FloatSum {
         slot: usize,
+    },
+    /// `decisive` if the slot has counted any row, and else its opposite.
+    Truth {
+        slot: usize,
+        decisive: bool,
     },
     /// The slot holds a digit or, if mirrored, its distance from `max`. If `assumed`, it is read as `max`.
     Extreme {
@@ -115,6 +152,10 @@ impl Measure {
         };
         Ok(match &self.reading {
             Reading::Count => Arc::new(Int64Array::from_iter_values(counts.map(|count| count as i64))),
+            Reading::Truth { slot, decisive } => Arc::new(BooleanArray::new(
+                groups.iter().map(|&group| (totals.get(group, *slot) > 0) == *decisive).collect(),
+                nulls(),
+            )),
             Reading::Extreme { slot, assumed, mirrored, max, digits } => {
                 let digit = |group: usize| {
                     Some(if *assumed { *max } else { totals.get(group, *slot) as u64 })
@@ -157,6 +198,15 @@ impl Numbers<'_> {
             Number::Float(float) => Reading::FloatSum { slot: self.builder.slot(Fold::FloatSum(float.node), &rows) },
         };
         Measure { count, reading }
+    }
+
+    /// `bool_or` if `decisive`, and else `bool_and`.
+    fn truth(&mut self, expr: &Expression, decisive: bool, rows: &Predicate) -> Translated<Measure> {
+        let negated: Expression = Arc::new(NotExpr::new(Arc::clone(expr)));
+        let truths = [translate_filter(self.scope, &negated)?, translate_filter(self.scope, expr)?];
+        let mut count = |counted: Predicate| self.builder.slot(Fold::Count, &rows.clone().and(counted));
+        let slot = count(truths[usize::from(decisive)].clone());
+        Ok(Measure { count: count(Predicate::any(truths)), reading: Reading::Truth { slot, decisive } })
     }
 
     /// In a group, stock's result for infinities and NaN depends on the order of the rows.
@@ -207,7 +257,7 @@ impl Numbers<'_> {
 
 impl Builder {
     /// Appends a digit to each row's group number: the key's or, for NULL, one more than its greatest.
-    fn group_by(&mut self, key: &Key) -> Translated<usize> {
+    pub fn group_by(&mut self, key: &Key) -> Translated<usize> {
         let radix = u128::from(key.max) + 1 + u128::from(key.valid != Predicate::TRUE);
         let groups = radix.saturating_mul(self.program.groups as u128);
         if groups > MAX_CELLS as u128 {
@@ -238,15 +288,10 @@ impl Numbers<'_> {
 
 enum Output {
     Plain(Measure),
-    Average {
-        measure: Measure,
-        is_partial: bool,
-    },
-    /// Another program also groups by the argument, which has `radix` digits.
-    Distinct {
-        program: usize,
-        radix: usize,
-    },
+    Average(Measure),
+    Variance(Moments),
+    /// It reads the totals of the program with this number.
+    Histogram(Histogram, usize),
 }
 
 /// A whole aggregation. The first slot of each program counts its rows.
@@ -254,7 +299,7 @@ pub(in crate::plan) struct Grouped {
     /// The first is the main one.
     pub programs: Vec<Arc<Aggregation>>,
     keys: Vec<(Key, usize)>,
-    outputs: Vec<(Output, Arc<AggregateFunctionExpr>)>,
+    outputs: Vec<(Output, AggregateCall)>,
 }
 
 impl Grouped {
@@ -270,7 +315,7 @@ impl Grouped {
         numbers.builder.slot(Fold::Count, &Predicate::TRUE);
 
         let (mut programs, mut outputs) = (Vec::new(), Vec::new());
-        for &AggregateCall { ref stock, ref arguments, ref filter, is_partial } in calls {
+        for call @ AggregateCall { stock, arguments, filter, .. } in calls {
             let filter = filter.as_ref().map_or(Ok(Predicate::TRUE), |filter| translate_filter(scope, filter))?;
             let output = match (Function::of(stock.fun())?, &arguments[..], stock.is_distinct()) {
                 (Function::Count, _, false) => {
@@ -281,18 +326,14 @@ impl Grouped {
                         reading: Reading::Count,
                     })
                 }
-                (Function::Count, [argument], true) if !is_partial => {
-                    let mut numbers = with_keys.clone();
-                    let key = numbers.key(argument)?;
-                    let radix = numbers.builder.group_by(&key)?;
-                    numbers.builder.slot(Fold::Count, &filter.and(key.valid));
-                    programs.push(numbers.finish(rows)?);
-                    Output::Distinct { program: programs.len(), radix }
-                }
                 (function @ (Function::Min | Function::Max), [argument], _) => {
                     Output::Plain(numbers.extreme(argument, function == Function::Max, &filter, !keys.is_empty())?)
                 }
-                (function, [argument], false) => {
+                (function @ (Function::All | Function::Any), [argument], _) => {
+                    Output::Plain(numbers.truth(argument, function == Function::Any, &filter)?)
+                }
+                (Function::Variance, [argument], false) => Output::Variance(numbers.moments(argument, &filter)?),
+                (function @ (Function::Sum | Function::Avg), [argument], false) => {
                     let value = numbers.value(argument)?;
                     // Sums are kept modulo 2^128, which is stock's own result for narrower types only.
                     let is_wide =
@@ -302,15 +343,15 @@ impl Grouped {
                         return refuse("a sum may exceed 128 bits");
                     }
                     let measure = numbers.sum(value, &filter);
-                    if function == Function::Sum {
-                        Output::Plain(measure)
-                    } else {
-                        Output::Average { measure, is_partial }
-                    }
+                    if function == Function::Sum { Output::Plain(measure) } else { Output::Average(measure) }
                 }
-                _ => return refuse(format!("{} is not computed on codes", stock.name())),
+                (function, ..) => {
+                    let (histogram, program) = Histogram::new(with_keys.clone(), (function, call), filter, rows)?;
+                    programs.push(program);
+                    Output::Histogram(histogram, programs.len())
+                }
             };
-            outputs.push((output, Arc::clone(stock)));
+            outputs.push((output, call.clone()));
         }
         programs.insert(0, numbers.finish(rows)?);
         Ok(Self { programs, keys, outputs })
@@ -342,35 +383,25 @@ impl Grouped {
                 .collect();
             columns.push(key.digits.values(snapshot, &digits)?);
         }
-        for (output, stock) in &self.outputs {
-            columns.push(match output {
-                Output::Plain(measure) => measure.values(snapshot, &totals[0], groups, stock.field().data_type())?,
-                Output::Average { measure, is_partial } => {
+        for (output, call @ AggregateCall { stock, .. }) in &self.outputs {
+            let main = &totals[0];
+            match output {
+                Output::Plain(measure) => {
+                    columns.push(measure.values(snapshot, main, groups, stock.field().data_type())?)
+                }
+                Output::Average(measure) => {
                     let counts = groups
                         .iter()
-                        .map(|&group| Some(totals[0].get(group, measure.count) as u64).filter(|&count| count > 0))
+                        .map(|&group| Some(main.get(group, measure.count) as u64).filter(|&count| count > 0))
                         .collect::<UInt64Array>();
-                    let sums = measure.values(snapshot, &totals[0], groups, stock.state_fields()?[1].data_type())?;
-                    if *is_partial {
-                        columns.extend([Arc::new(counts), sums]);
-                        continue;
-                    }
-                    // Stock divides, so that scale, rounding and overflow are its own.
-                    let mut averages = stock.create_groups_accumulator()?;
-                    averages.merge_batch(
-                        &[Arc::new(counts), sums],
-                        &(0..groups.len()).collect::<Vec<_>>(),
-                        groups.len(),
-                    )?;
-                    averages.evaluate(EmitTo::All)?
+                    let sums = measure.values(snapshot, main, groups, stock.state_fields()?[1].data_type())?;
+                    columns.extend(call.columns(vec![Arc::new(counts), sums])?);
                 }
-                Output::Distinct { program, radix } => {
-                    let distinct = |group: &usize| {
-                        (0..*radix).filter(|digit| totals[*program].get(group * radix + digit, 0) > 0).count() as i64
-                    };
-                    Arc::new(Int64Array::from_iter_values(groups.iter().map(distinct)))
+                Output::Variance(moments) => columns.extend(call.columns(moments.state(main, groups))?),
+                Output::Histogram(histogram, program) => {
+                    columns.push(histogram.values(stock, (snapshot, &totals[*program]), groups)?);
                 }
-            });
+            }
         }
         Ok(columns)
     }

@@ -56,7 +56,6 @@ impl Bounding {
         let side = |upper| split.then_some(Side { upper, slack });
         let method = match function {
             Function::Count => Method::Count,
-            Function::Avg => return refuse("bounds are given for COUNT, SUM, MIN and MAX only"),
             Function::Sum => {
                 let exact = numbers.value(argument)?.number;
                 let sums = [false, true].map(|upper| {
@@ -87,6 +86,7 @@ impl Bounding {
                 };
                 Method::Extreme { greatest: function == Function::Max, edges: [extremes(false)?, extremes(true)?] }
             }
+            _ => return refuse("bounds are given for COUNT, SUM, MIN and MAX only"),
         };
         Ok(Self { program: numbers.finish(0)?, count, method, data_type: data_type.clone() })
     }

@@ -109,6 +109,17 @@ impl<'a> Numbers<'a> {
         value
     }
 
+    /// An integer or decimal that `expr` is, or casts to a double; the rows where it is not NULL; and its type.
+    pub fn before_cast_to_double(&mut self, expr: &Expression) -> Translated<(Int, Predicate, DataType)> {
+        let is_double = self.scope.data_type(expr)? == DataType::Float64;
+        let input = cast_input(expr).filter(|_| is_double).unwrap_or(expr);
+        let data_type = self.scope.data_type(input)?;
+        match decimal_scale(&data_type).map(|_| self.value(input)).transpose()? {
+            Some(Value { number: Number::Int(int), valid }) => Ok((int, valid, data_type)),
+            _ => refuse("only integers and decimals have their variance and percentiles computed on codes"),
+        }
+    }
+
     /// Fails where only approximations may be read, and they do not tell the column's value.
     pub fn require_whole(&self, column: usize) -> Translated<()> {
         if self.side.is_some_and(|side| side.slack[column] > 0) { refuse("it needs residual bits") } else { Ok(()) }

@@ -231,30 +231,46 @@ async fn computed_filters() {
     );
 }
 
+/// Random filters and keys under the aggregates that `draw` makes.
+async fn group_and_aggregate(
+    (seed, table, sessions, mut rng): (u64, Table, Sessions, StdRng),
+    draw: fn(&mut Queries) -> Expr,
+) -> Tally {
+    let mut tally = Tally::default();
+    for number in 0..20 {
+        let mut queries = Queries { table: &table, rng: &mut rng };
+        let filter = if number % 4 == 0 { lit(true) } else { queries.predicate(number % 2) };
+        let keys: Vec<_> = (0..number % 3).map(|index| queries.key().alias(format!("key{index}"))).collect();
+        let aggregates: Vec<_> =
+            (0..(number + 1) % 4).map(|index| draw(&mut queries).alias(format!("aggregate{index}"))).collect();
+        let case = format!(
+            "seed {seed}, split {}, {filter}, {keys:?}, {}",
+            table.split,
+            aggregates.iter().map(Expr::to_string).collect::<Vec<_>>().join(", ")
+        );
+        let query: Query =
+            Box::new(move |rows| rows.filter(filter.clone())?.aggregate(keys.clone(), aggregates.clone()));
+        tally.add(sessions.check(query, false, is_worth_a_kernel(seed, number), &case).await, "BwdAggregateExec");
+    }
+    tally
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn aggregates() {
-    let tally = for_tables(60, 40_000, |seed, table, sessions, mut rng| async move {
-        let mut tally = Tally::default();
-        for number in 0..20 {
-            let mut queries = Queries { table: &table, rng: &mut rng };
-            let filter = if number % 4 == 0 { lit(true) } else { queries.predicate(number % 2) };
-            let keys: Vec<_> = (0..number % 3).map(|index| queries.key().alias(format!("key{index}"))).collect();
-            let aggregates: Vec<_> = (0..(number + 1) % 4)
-                .map(|index| queries.aggregate(false).alias(format!("aggregate{index}")))
-                .collect();
-            let case = format!(
-                "seed {seed}, split {}, {filter}, {keys:?}, {}",
-                table.split,
-                aggregates.iter().map(Expr::to_string).collect::<Vec<_>>().join(", ")
-            );
-            let query: Query =
-                Box::new(move |rows| rows.filter(filter.clone())?.aggregate(keys.clone(), aggregates.clone()));
-            tally.add(sessions.check(query, false, is_worth_a_kernel(seed, number), &case).await, "BwdAggregateExec");
-        }
-        tally
+    let tally = for_tables(60, 40_000, |seed, table, sessions, rng| {
+        group_and_aggregate((seed, table, sessions, rng), |queries| queries.aggregate(false))
     });
     let tally = tally.await;
     assert!(tally.fused > tally.compared / 4 && tally.on_device > tally.compared / 30, "{tally:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn statistics() {
+    let tally = for_tables(30, 10_000, |seed, table, sessions, rng| {
+        group_and_aggregate((seed, table, sessions, rng), |queries| queries.statistic())
+    });
+    let tally = tally.await;
+    assert!(tally.fused > tally.compared / 5 && tally.on_device > tally.compared / 30, "{tally:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -3,7 +3,10 @@
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::functions::expr_fn::{character_length, date_part, upper};
-use datafusion::functions_aggregate::expr_fn::{avg, count, count_distinct, max, min, sum};
+use datafusion::functions_aggregate::expr_fn::{
+    approx_distinct, avg, bool_and, bool_or, count, count_distinct, max, median, min, percentile_cont, stddev, sum,
+    var_pop,
+};
 use datafusion::logical_expr::{ExprFunctionExt, Operator, SortExpr, binary_expr, cast, try_cast, when};
 use datafusion::prelude::{Expr, col, lit, not};
 use rand::prelude::*;
@@ -194,6 +197,26 @@ impl Queries<'_> {
             6 => avg(number),
             _ => count_distinct(self.key()),
         };
+        self.sometimes_filtered(call)
+    }
+
+    pub fn statistic(&mut self) -> Expr {
+        // Stock's variance loses digits far from zero.
+        let small = self.pick(|data_type| data_type.is_integer() && data_type.primitive_width() < Some(4)).1;
+        let depth = self.below(2);
+        let call = match self.below(7) {
+            0 => stddev(small),
+            1 => var_pop(small * lit(-3)),
+            2 => median(self.number(depth)),
+            3 => percentile_cont(self.number(depth).sort(self.rng.random(), false), lit(self.rng.random::<f64>())),
+            4 => approx_distinct(self.key()),
+            5 => bool_and(self.predicate(depth)),
+            _ => bool_or(self.predicate(depth)),
+        };
+        self.sometimes_filtered(call)
+    }
+
+    fn sometimes_filtered(&mut self, call: Expr) -> Expr {
         if self.rng.random_bool(0.2) { call.filter(self.predicate(1)).build().unwrap() } else { call }
     }
 

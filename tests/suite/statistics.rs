@@ -1,0 +1,56 @@
+//! Variances, percentiles, estimates of distinct values and truth aggregates, against stock.
+
+use crate::support::*;
+
+const TABLE: &str = "
+    CREATE TABLE t AS SELECT value AS id, CAST(value * 7919 % 1009 - 400 AS INT) AS a, nullif(value % 9, 0) AS n,
+        CAST(value * value % 1000 / 8.0 AS DECIMAL(9, 3)) AS m, value % 77 / 3.0 AS f, concat('s', value % 300) AS s,
+        value % 4 AS k, value * 2654435761 % 4294967291 AS wide FROM range(100000);
+    CREATE TABLE d AS SELECT value AS key, value % 7 * 3 AS weight FROM range(500)";
+
+#[tokio::test(flavor = "multi_thread")]
+async fn they_equal_stocks_and_run_on_codes() {
+    let [stock, cpu, device] = [stock(), session(on_cpu()), session(on_device())];
+    text(&stock, TABLE).await;
+    for context in [&cpu, &device] {
+        text(context, &format!("{TABLE}; SELECT * FROM bwd_decompose('t', 'id=9')")).await;
+    }
+    for (aggregates, on_codes) in [
+        ("round(var(a), 5), round(stddev_pop(m), 6), round(stddev(5 - 2 * n), 6), round(var_pop(wide) / 1e12)", true),
+        ("median(a), median(m) FILTER (WHERE n > 4), median(n)", true),
+        ("percentile_cont(a, 0.999), percentile_cont(0.123) WITHIN GROUP (ORDER BY n DESC)", true),
+        ("approx_distinct(a), approx_distinct(upper(s)), sum(DISTINCT n), count(DISTINCT a)", true),
+        ("bool_or(n > 7), bool_and(n > 0), bool_and(a < 608), bool_or(s = 'none')", true),
+        ("round(stddev(f), 6)", false),
+        ("median(wide)", false),
+        ("median(-a)", false),
+    ] {
+        // All rows; groups of a few, of one and of NULLs alone; and no rows.
+        for (index, rest) in
+            ["id > 5 GROUP BY k ORDER BY k", "id < 7 GROUP BY k ORDER BY k", "id >= 0", "id = 9", "id < 0"]
+                .into_iter()
+                .enumerate()
+        {
+            let query = format!("SELECT {aggregates} FROM t WHERE {rest}");
+            let (found, expected) = (run(&cpu, &query).await, text(&stock, &query).await);
+            assert_eq!(found.text(), expected, "{query}\n{}", found.explain());
+            assert_eq!(found.has("BwdAggregateExec"), on_codes, "{query}\n{}", found.explain());
+            if index == 0 {
+                let found = run(&device, &query).await;
+                assert!(found.text() == expected && found.metric("device_rows") > 0, "{query}\n{}", found.explain());
+            }
+        }
+    }
+    let query = "SELECT median(weight), round(var(weight + a), 5), bool_or(weight = 18) FROM t JOIN d ON a = key";
+    let found = run(&cpu, query).await;
+    assert_eq!((found.text(), found.has("HashJoinExec")), (text(&stock, query).await, false));
+    assert!(!found.explain().contains("stock_joins"), "{}", found.explain());
+}
+
+#[tokio::test]
+async fn a_variance_keeps_its_digits_far_from_zero() {
+    let context = session(on_cpu());
+    let table = "CREATE TABLE t AS SELECT 4000000000000000 + value % 2 * 4000000000 + value % 4 AS x FROM range(10000)";
+    text(&context, &format!("{table}; SELECT * FROM bwd_decompose('t')")).await;
+    assert_eq!(text(&context, "SELECT var_pop(x) FROM t WHERE x % 2 = 1").await, "1.0");
+}
