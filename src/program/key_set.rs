@@ -1,6 +1,7 @@
 //! The keys of one side of a join, as ranks of the column that they are matched with.
 
 use datafusion::arrow::buffer::ScalarBuffer;
+use datafusion::arrow::util::bit_iterator::BitSliceIterator;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 use rayon::prelude::*;
@@ -145,6 +146,22 @@ impl KeySet {
         self.last - self.first < self.count() as u64
     }
 
+    /// Its members as closed ranges, in ascending order, unless they make more than `limit`.
+    pub fn ranges(&self, limit: usize) -> Option<Vec<[u64; 2]>> {
+        let ranges: Vec<_> = match &self.members {
+            _ if self.is_a_range() => vec![[self.first, self.last]],
+            Members::Sorted(keys) => {
+                keys.chunk_by(|a, b| b - a == 1).map(|run| [run[0], run[run.len() - 1]]).take(limit + 1).collect()
+            }
+            Members::Bits(words) => {
+                let origin = self.first >> BUCKET_SHIFT << BUCKET_SHIFT;
+                let runs = BitSliceIterator::new(bytemuck::cast_slice(words), 0, 32 * words.len());
+                runs.map(|(start, end)| [start, end - 1].map(|bit| origin + bit as u64)).take(limit + 1).collect()
+            }
+        };
+        (ranges.len() <= limit).then_some(ranges)
+    }
+
     /// Sets each flag to whether its rank is a member.
     #[inline(always)]
     pub fn flag_members(&self, ranks: &[u64], flags: &mut [u8]) {
@@ -171,7 +188,7 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
-    use crate::program::KeyCollector;
+    use crate::program::{KeyCollector, RankSet};
 
     #[test]
     fn both_layouts_agree_with_a_sorted_list() {
@@ -188,6 +205,8 @@ mod tests {
             bitmaps += usize::from(matches!(set.members, Members::Bits(_)));
             keys.sort_unstable();
             keys.dedup();
+            let ranges = RankSet::new(keys.iter().map(|&key| [key; 2]).collect(), u64::MAX, false).ranges().to_vec();
+            assert_eq!(set.ranges(30), Some(ranges).filter(|ranges| ranges.len() <= 30));
             let near = keys.iter().flat_map(|key| [key.wrapping_sub(1), *key, key.wrapping_add(33)]);
             let probes: Vec<_> = near.chain([0, u64::MAX]).collect();
             let (mut flags, mut located) = (vec![0; probes.len()], probes.clone());

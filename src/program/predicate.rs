@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::buffer::ScalarBuffer;
 
+use super::steps::MAX_RANGES;
 use super::{KeySet, Node, NodeId, RankSet};
 
 /// The deepest alternation of AND and OR. It sizes a stack in the kernels.
@@ -88,6 +89,14 @@ impl Predicate {
 
     pub fn member(column: usize, set: RankSet) -> Self {
         Self::Member { column, set: Arc::new(set) }
+    }
+
+    /// The rows whose rank in `column` is in `set`. Those with NULL there may or may not pass.
+    pub fn keys(column: usize, set: Arc<KeySet>) -> Self {
+        match set.ranges(MAX_RANGES) {
+            Some(ranges) => Self::member(column, RankSet::new(ranges, set.max, false)),
+            None => Self::Keys { column, set },
+        }
     }
 
     /// The conjunction, with all sets of one column merged into one test.

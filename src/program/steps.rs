@@ -10,7 +10,7 @@ use super::{Approximation, Comparison, Computed, KeySet, Predicate, RankSet};
 use crate::column::{Encoding, low_bits};
 
 /// Up to this many ranges, testing each on the planes beats decoding the codes for a lookup.
-const MAX_RANGES: usize = 12;
+pub(super) const MAX_RANGES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Nulls {

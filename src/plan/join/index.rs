@@ -141,7 +141,7 @@ impl<'a> Index<'a> {
             return Err(Failure(format!("the key {name} is not unique")));
         }
         let has_key = self.lower(self.owner(*key), has_key).await?;
-        let matched = Predicate::Keys { column: self.local(*key), set: Arc::clone(&keys) }.and(has_key.clone());
+        let matched = Predicate::keys(self.local(*key), Arc::clone(&keys)).and(has_key.clone());
         let Indexed { rows, .. } = self.indexed[dimension].get_or_init(|| Indexed { rows, keys });
         let any = async |predicate: Predicate| {
             let selection = Selection::new(&execution.snapshot, &predicate);
@@ -175,7 +175,7 @@ impl<'a> Index<'a> {
                 }
                 let rows = self.lower(dimension, predicate).await?.and(self.indexed(dimension)?.rows.clone());
                 let (set, _) = self.key_set(dimension, &rows).await?;
-                return Ok(Predicate::Keys { column: self.local(self.link(dimension).key), set });
+                return Ok(Predicate::keys(self.local(self.link(dimension).key), set));
             }
             Ok(match predicate {
                 Predicate::Member { column, set } => {

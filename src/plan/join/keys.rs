@@ -116,7 +116,7 @@ fn publish(targets: &[Target], mut seen: Vec<Seen>) {
             let collector = KeyCollector::new([first.min(last), last], target.domain.max_code, rows, target.rows);
             parts.par_iter().for_each(|ranks| collector.add(ranks));
             let set = Arc::new(collector.finish(Vec::new()));
-            target.filter.keys.lock().push(Predicate::Keys { column: target.column, set });
+            target.filter.keys.lock().push(Predicate::keys(target.column, set));
         }
     }
 }
