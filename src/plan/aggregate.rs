@@ -115,7 +115,7 @@ impl BwdAggregateExec {
 
     async fn run(self, batch_size: usize) -> Result<Batches> {
         let (execution, selection, mut totals) = (&self.filter.execution, self.selection().await?, Vec::new());
-        for program in &self.grouped.programs {
+        while let Some(program) = &self.grouped.next_program(&totals) {
             program.columns().for_each(|column| {
                 execution.table.note_use(column, if self.extremes.is_some() { Use::Filtered } else { Use::Computed })
             });

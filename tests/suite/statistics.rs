@@ -21,7 +21,13 @@ async fn they_equal_stocks_and_run_on_codes() {
         ("percentile_cont(a, 0.999), percentile_cont(0.123) WITHIN GROUP (ORDER BY n DESC)", true),
         ("approx_distinct(a), approx_distinct(upper(s)), sum(DISTINCT n), count(DISTINCT a)", true),
         ("bool_or(n > 7), bool_and(n > 0), bool_and(a < 608), bool_or(s = 'none')", true),
-        ("round(stddev(f), 6)", false),
+        ("round(stddev(f), 6), round(var(f), 5), round(avg(f), 6), round(var_pop(f * f), 3)", true),
+        ("round(stddev(f / (a + 0.5)), 5)", false),
+        (
+            "round(stddev(k * 5000 - f) FILTER (WHERE n > 2), 5), round(var(wide * 3 + id) / 1e13), round(var(a), 5)",
+            true,
+        ),
+        ("median(f)", false),
         ("median(wide)", false),
         ("median(-a)", false),
     ] {
@@ -53,4 +59,20 @@ async fn a_variance_keeps_its_digits_far_from_zero() {
     let table = "CREATE TABLE t AS SELECT 4000000000000000 + value % 2 * 4000000000 + value % 4 AS x FROM range(10000)";
     text(&context, &format!("{table}; SELECT * FROM bwd_decompose('t')")).await;
     assert_eq!(text(&context, "SELECT var_pop(x) FROM t WHERE x % 2 = 1").await, "1.0");
+}
+
+#[tokio::test]
+async fn floats_far_from_zero_take_a_second_pass() {
+    let context = session(on_device());
+    let table = "CREATE TABLE t AS SELECT value % 3 AS k, (value % 3 - 1) * 1e14 + value % 2 / 4.0 AS x,
+        value % 3 * 0.1 AS constant FROM range(6000)";
+    text(&context, &format!("{table}; SELECT * FROM bwd_decompose('t')")).await;
+    for (query, expected, passes) in [
+        ("stddev_pop(x), var(constant) FROM t GROUP BY k", "0.125 0.0; 0.125 0.0; 0.125 0.0", 2),
+        ("round(stddev_pop(x) / 1e14, 9) FROM t", "0.816496581", 1),
+        ("stddev_pop(x) FILTER (WHERE k = 2) FROM t", "0.125", 2),
+    ] {
+        let found = run(&context, &format!("SELECT {query}")).await;
+        assert_eq!((found.text().as_str(), found.metric("device_rows")), (expected, 6000 * passes), "{query}");
+    }
 }

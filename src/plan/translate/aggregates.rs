@@ -19,7 +19,7 @@ use datafusion::physical_expr::expressions::{Column, NotExpr};
 use super::arithmetic::{Builder, Int};
 use super::histogram::Histogram;
 use super::keys::{Digits, Key};
-use super::moments::Moments;
+use super::moments::{Moments, second_pass};
 use super::numbers::{Number, Numbers, Value};
 use super::{Expression, Scope, Translated, check_nesting, literal, refuse, translate_filter};
 use crate::column::{Layout, array_from_keys};
@@ -357,6 +357,17 @@ impl Grouped {
         Ok(Self { programs, keys, outputs })
     }
 
+    /// The program to run next, given the totals of those that have run.
+    pub fn next_program(&self, totals: &[Totals]) -> Option<Arc<Aggregation>> {
+        if totals.len() != self.programs.len() {
+            return self.programs.get(totals.len()).cloned();
+        }
+        let outputs = self.outputs.iter().map(|(output, _)| output);
+        let moments =
+            outputs.filter_map(|output| if let Output::Variance(moments) = output { Some(moments) } else { None });
+        second_pass(moments, &self.programs[0], &totals[0]).map(Arc::new)
+    }
+
     /// Those of `candidates` that have rows. Without keys, the one group is there regardless.
     pub fn groups(&self, totals: &[Totals], candidates: Range<usize>) -> Vec<usize> {
         let (mut groups, mut count) = (vec![0; candidates.len()], 0);
@@ -397,7 +408,10 @@ impl Grouped {
                     let sums = measure.values(snapshot, main, groups, stock.state_fields()?[1].data_type())?;
                     columns.extend(call.columns(vec![Arc::new(counts), sums])?);
                 }
-                Output::Variance(moments) => columns.extend(call.columns(moments.state(main, groups))?),
+                Output::Variance(moments) => {
+                    let last = totals.get(self.programs.len()).unwrap_or(main);
+                    columns.extend(call.columns(moments.state([main, last], groups))?);
+                }
                 Output::Histogram(histogram, program) => {
                     columns.push(histogram.values(stock, (snapshot, &totals[*program]), groups)?);
                 }

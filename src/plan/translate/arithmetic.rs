@@ -87,6 +87,13 @@ impl Builder {
         self.node(Node::Lookup { input, table: table.into() }, true)
     }
 
+    /// Looks up the two halves of a word.
+    pub fn wide_lookup(&mut self, input: NodeId, low: ScalarBuffer<u32>, high: ScalarBuffer<u32>) -> NodeId {
+        let (low, high) = (self.lookup(input, low), self.lookup(input, high));
+        let high = self.affine(high, 1 << 32, 0, false);
+        self.apply(Operator::Add, high, low)
+    }
+
     /// `None` for a condition that always holds.
     pub fn condition(&mut self, predicate: &Predicate) -> Option<usize> {
         let conditions = &mut self.program.conditions;

@@ -16,9 +16,10 @@ use super::{AggregateCall, Function, Translated, literal, refuse};
 use crate::program::{Aggregation, Fold, Predicate, Totals};
 use crate::table::Snapshot;
 
-/// Stock is quick at all but distinct values, so other histograms pay only with this many rows to a cell.
-const ROWS_PER_CELL: usize = 16;
+/// A histogram this small pays whatever the rows.
 const FEW_CELLS: usize = 1 << 12;
+/// One that outgrows the cache is slower than stock's estimate of distinct values without groups.
+const CACHED_CELLS: usize = 1 << 16;
 
 /// Stock interpolates in steps of one in this many.
 const INTERPOLATION_STEPS: f64 = 1e6;
@@ -57,6 +58,15 @@ impl Reading {
             _ => return None,
         })
     }
+
+    /// Up to how many cells it beats stock on `rows` rows of `data_type`, unless stock collects distinct values.
+    fn max_cells(self, rows: usize, data_type: &DataType, has_keys: bool) -> usize {
+        FEW_CELLS.max(match self {
+            // Strings take stock longer, and would have to be decoded for it.
+            Self::Once if !has_keys => CACHED_CELLS.min(rows / if data_type.is_string() { 4 } else { 64 }),
+            _ => rows / 16,
+        })
+    }
 }
 
 impl Histogram {
@@ -83,7 +93,7 @@ impl Histogram {
             }
         };
         let (radix, data_type) = (numbers.builder.group_by(&key)?, numbers.scope.data_type(argument)?);
-        if !call.stock.is_distinct() && numbers.builder.program.groups > FEW_CELLS.max(rows / ROWS_PER_CELL) {
+        if !call.stock.is_distinct() && numbers.builder.program.groups > reading.max_cells(rows, &data_type, has_keys) {
             return refuse(format!("{} has too many possible values for its rows", call.stock.name()));
         }
         numbers.builder.slot(Fold::Count, &filter.and(key.valid));

@@ -11,7 +11,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 
 use super::arithmetic::Builder;
 use crate::column::Encoding;
-use crate::program::{Aggregation, KeySet, Node, NodeId, Operator, Predicate};
+use crate::program::{Aggregation, KeySet, Node, NodeId, Predicate};
 use crate::table::Snapshot;
 
 /// Up to this many possible values, a joined column's groups are numbered by those that occur.
@@ -51,10 +51,10 @@ impl Builder {
         } else {
             self.node(Node::Position { input, keys: Arc::clone(keys) }, true)
         };
-        let low = self.lookup(position, words[0].clone());
-        let Some(high) = words.get(1).map(|high| self.lookup(position, high.clone())) else { return low };
-        let high = self.affine(high, 1 << 32, 0, false);
-        self.apply(Operator::Add, high, low)
+        match words.get(1) {
+            Some(high) => self.wide_lookup(position, words[0].clone(), high.clone()),
+            None => self.lookup(position, words[0].clone()),
+        }
     }
 }
 

@@ -116,7 +116,7 @@ impl<'a> Numbers<'a> {
         let data_type = self.scope.data_type(input)?;
         match decimal_scale(&data_type).map(|_| self.value(input)).transpose()? {
             Some(Value { number: Number::Int(int), valid }) => Ok((int, valid, data_type)),
-            _ => refuse("only integers and decimals have their variance and percentiles computed on codes"),
+            _ => refuse("only integers and decimals have their percentiles computed on codes"),
         }
     }
 

@@ -206,7 +206,8 @@ impl Queries<'_> {
         let depth = self.below(2);
         let call = match self.below(7) {
             0 => stddev(small),
-            1 => var_pop(small * lit(-3)),
+            1 if self.rng.random() => var_pop(small * lit(-3)),
+            1 => var_pop(small * lit(0.1) + lit(3000.0)),
             2 => median(self.number(depth)),
             3 => percentile_cont(self.number(depth).sort(self.rng.random(), false), lit(self.rng.random::<f64>())),
             4 => approx_distinct(self.key()),
