@@ -1,7 +1,7 @@
--- Filters with arithmetic and with scalar subqueries, and statistical aggregates, on 30 million rows.
+-- Filters with arithmetic, functions and scalar subqueries, and statistical aggregates, on 30 million rows.
 CREATE TABLE t AS
 SELECT id, h % 60000 AS x, h / 7 % 100 AS k, h % 1000000000 AS big, h % 100000 / 100.0 AS f,
-       CAST(h / 3 % 100000 / 100.0 AS DECIMAL(12, 2)) AS price
+       CAST(h / 3 % 100000 / 100.0 AS DECIMAL(12, 2)) AS price, to_timestamp(1600000000 + h % 100000000) AS ts
 FROM (SELECT value AS id, value * 2654435761 % 4294967291 AS h FROM range(30000000));
 
 SELECT * FROM bwd_decompose('t');
@@ -11,12 +11,18 @@ SELECT count(*) FROM t WHERE x + k > 3000 /* vary */;
 SELECT sum(price) FROM t WHERE f * 20 /* vary */ > x;
 -- Remainder
 SELECT id FROM t WHERE big % 1000 = 7 /* vary */;
+-- Rounded float
+SELECT count(*) FROM t WHERE round(f * 1.1) = 700 /* vary */;
+-- Truncated timestamp
+SELECT count(*) FROM t WHERE date_trunc('month', ts) = '2021-03-01' AND k < 90 /* vary */;
+-- Hour of the day
+SELECT count(*) FROM t WHERE extract(hour FROM ts) = 7 /* vary */;
 -- Top 20 by a sum
 SELECT id FROM t ORDER BY x + k, id LIMIT 20 /* vary */;
 -- Above the average
 SELECT count(*) FROM t WHERE price > (SELECT avg(price) FROM t WHERE k < 50 /* vary */);
 -- Rows at the maximum
-SELECT * FROM t WHERE big = (SELECT max(big) FROM t WHERE k < 50 /* vary */);
+SELECT id, x, k, big, f, price FROM t WHERE big = (SELECT max(big) FROM t WHERE k < 50 /* vary */);
 -- Standard deviation by group
 SELECT k, round(stddev(price), 6) FROM t WHERE x > 100 /* vary */ GROUP BY k ORDER BY k;
 -- Median and 99th percentile

@@ -2,6 +2,7 @@
 //!
 //! `BWD_TEST_DEVICES` is the `bwd.devices` of the device tests (default `all`). They fail without a device.
 
+mod calendars;
 mod changes;
 mod datafusion_suite;
 mod devices;

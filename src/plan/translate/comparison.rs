@@ -9,8 +9,8 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr};
 
-use super::casts::Monotone;
 use super::keys::{Numbering, ordinals};
+use super::monotone::Monotone;
 use super::{Expression, Scope, Translated, literal, refuse};
 use crate::column::{Layout, scalar_key};
 use crate::program::{Comparison, Operand, Predicate};

@@ -63,7 +63,7 @@ impl Reading {
     fn max_cells(self, rows: usize, data_type: &DataType, has_keys: bool) -> usize {
         FEW_CELLS.max(match self {
             // Strings take stock longer, and would have to be decoded for it.
-            Self::Once if !has_keys => CACHED_CELLS.min(rows / if data_type.is_string() { 4 } else { 64 }),
+            Self::Once if !has_keys => CACHED_CELLS.min(rows / if data_type.is_string() { 16 } else { 64 }),
             _ => rows / 16,
         })
     }

@@ -6,14 +6,13 @@ use datafusion::arrow::array::{Array, ArrayRef, UInt16Array, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::row::{RowConverter, SortField};
-use datafusion::common::{HashMap, Result, ScalarValue};
-use datafusion::physical_expr::ScalarFunctionExpr;
-use datafusion::physical_expr::expressions::Column;
+use datafusion::common::{HashMap, Result};
 
 use super::arithmetic::Int;
-use super::casts::{cast_input, nanoseconds};
+use super::calendar::Stretches;
+use super::casts::cast_input;
 use super::numbers::{Number, Numbers, Value};
-use super::{Expression, FEW_VALUES, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, column_of, literal, refuse};
+use super::{Expression, FEW_VALUES, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, column_of, refuse};
 use crate::column::{Layout, array_from_keys, keys_of};
 use crate::program::{NodeId, Predicate};
 use crate::table::Snapshot;
@@ -21,8 +20,6 @@ use crate::table::Snapshot;
 /// Evaluating a function on this many values is always cheap, and on more only beside a large table.
 const SMALL_TABLE: u64 = 1 << 16;
 const LARGE_TABLE: u64 = 1 << 22;
-/// A day, an hour and a quarter of one, in nanoseconds. Days begin on one of these in every zone in use.
-const BUCKETS: [i128; 3] = [86_400_000_000_000, 3_600_000_000_000, 900_000_000_000];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Numbering {
@@ -127,24 +124,6 @@ struct Table {
     index: NodeId,
     results: ArrayRef,
     valid: Predicate,
-}
-
-/// The stretches of time on which `expr` may be constant, the longest first.
-fn calendar_buckets(expr: &Expression, data_type: &DataType) -> &'static [i128] {
-    let (part, input) =
-        match expr.downcast_ref::<ScalarFunctionExpr>().map(|function| (function.name(), function.args())) {
-            Some(("date_part" | "date_trunc", [part, input])) => {
-                (literal(part).and_then(ScalarValue::try_as_str).flatten().unwrap_or_default(), input)
-            }
-            None if *data_type == DataType::Date32 => ("day", expr),
-            _ => return &[],
-        };
-    match part.to_lowercase().as_str() {
-        _ if !cast_input(input).unwrap_or(input).is::<Column>() => &[],
-        "year" | "quarter" | "month" | "week" | "day" | "dow" | "doy" => &BUCKETS,
-        "hour" => &BUCKETS[1..],
-        _ => &[],
-    }
 }
 
 impl Numbers<'_> {
@@ -282,28 +261,13 @@ impl Numbers<'_> {
     /// A calendar function of a timestamp, with one result for each stretch of time on which it is constant.
     /// Refuses other functions, and more than `limit` stretches.
     fn calendar_table(&mut self, expr: &Expression, column: usize, rank: Int, limit: u64) -> Translated<Table> {
-        let (domain, column_type) = (self.scope.domain(column)?, self.scope.schema().field(column).data_type().clone());
-        let tick =
-            nanoseconds(&column_type).filter(|_| matches!(column_type, DataType::Timestamp(..) | DataType::Date64));
-        let buckets = calendar_buckets(expr, &self.scope.data_type(expr)?);
-        for size in tick.iter().flat_map(|tick| buckets.iter().map(move |bucket| bucket / tick)) {
-            let start = domain.base.div_euclid(size) * size;
-            let count = (domain.max_key() - start) / size + 1;
-            if count > limit.into() {
-                break;
-            }
-            let results = |within: i128| {
-                let keys = (0..count as usize)
-                    .map(|bucket| (start + bucket as i128 * size + within).clamp(domain.base, domain.max_key()));
-                self.scope.evaluate(expr, column, array_from_keys(&column_type, keys, None)?)
-            };
-            let (first, last) = (results(0)?, results(size - 1)?);
-            if first == last && first.logical_null_count() == 0 {
-                let bucket = self.builder.divide(rank.affine(domain.step.into(), domain.base - start)?, size)?;
-                let (index, valid) = (self.builder.raw(bucket), self.scope.not_null(column));
-                return Ok(Table { index, results: first, valid });
-            }
+        let Stretches { start, length, results } = self.scope.stretches(expr, column, limit)?;
+        let keeps_null = self.scope.at_null(expr, column)?.is_none_or(|result| result.logical_null_count() == 1);
+        if !keeps_null || results.logical_null_count() > 0 {
+            return refuse("it is not NULL just where its timestamp is");
         }
-        refuse("its column has too many possible values for its rows")
+        let domain = self.scope.domain(column)?;
+        let stretch = self.builder.divide(rank.affine(domain.step.into(), domain.base - start)?, length)?;
+        Ok(Table { index: self.builder.raw(stretch), results, valid: self.scope.not_null(column) })
     }
 }

@@ -6,6 +6,7 @@
 mod aggregates;
 mod arithmetic;
 mod bounds;
+mod calendar;
 mod casts;
 mod comparison;
 mod computed;
@@ -13,6 +14,7 @@ mod histogram;
 mod keys;
 mod lookups;
 mod moments;
+mod monotone;
 mod numbers;
 mod predicate;
 mod scope;

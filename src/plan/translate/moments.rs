@@ -17,7 +17,7 @@ use crate::program::{Aggregation, Fold, NodeId, Operator, Predicate, Slot, Total
 /// Squares of floats up to this large can be summed over any table.
 const MAX_FLOAT: f64 = 1e140;
 /// One pass is enough while the squares sum to at most this many times the squared distances from the mean.
-const MAX_CANCELLATION: f64 = 64.0;
+const MAX_CANCELLATION: f64 = 256.0;
 
 /// The slots that count some words, and sum them and their squares. A word stands for `offset + scale * word`.
 pub(super) struct Moments {

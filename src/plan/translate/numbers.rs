@@ -6,11 +6,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use datafusion::functions::math::abs::AbsFunc;
 use datafusion::logical_expr::Operator as Sql;
+use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr, NegativeExpr};
 
 use super::arithmetic::{Builder, Int, Modular};
-use super::casts::{Effect, Monotone, cast_input, decimal_scale, effect};
+use super::casts::{Effect, cast_input, decimal_scale, effect};
+use super::monotone::Monotone;
 use super::{Expression, Scope, Translated, column_of, exact_key, literal, refuse, translate_filter};
 use crate::column::{Layout, float_from_key, scalar_key};
 use crate::program::{Node, NodeId, Operator, Predicate};
@@ -178,8 +181,36 @@ impl<'a> Numbers<'a> {
             self.binary(binary, &data_type)
         } else if let Some(case) = expr.downcast_ref::<CaseExpr>() {
             self.case(case, layout)
+        } else if let Some([input]) =
+            ScalarFunctionExpr::try_downcast_func::<AbsFunc>(&**expr).map(ScalarFunctionExpr::args)
+            && self.side.is_none()
+        {
+            let Value { number, valid } = self.value(input)?;
+            Ok(Value { number: self.absolute(number, &data_type)?, valid })
         } else {
             refuse("it is no arithmetic on decomposed columns")
+        }
+    }
+
+    fn absolute(&mut self, number: Number, data_type: &DataType) -> Translated<Number> {
+        match number {
+            Number::Float(Float { node, bounds: [least, greatest], .. }) => {
+                let magnitude = self.builder.constant(u64::MAX >> 1);
+                let node = self.builder.apply(Operator::And, node, magnitude);
+                Ok(Number::Float(Float::new(node, [0.0, greatest.max(-least)])))
+            }
+            Number::Int(int) => {
+                let [least, greatest] = int.bounds();
+                let limit = storage_range(data_type)[1].min(i64::MAX.into());
+                let Some(reach) = least.checked_neg().map(|far| far.max(greatest)).filter(|&reach| reach <= limit)
+                else {
+                    return refuse("its absolute value may overflow");
+                };
+                // Modulo 2^64, the one of a number and its negation that is not negative is the smaller.
+                let (plain, negated) = (self.builder.word(int, 0), self.builder.word(int.affine(-1, 0)?, 0));
+                let word = self.builder.apply(Operator::Minimum, plain, negated);
+                self.builder.exact(Modular { word, bounds: Some([0, reach]) }).map(Number::Int)
+            }
         }
     }
 

@@ -6,7 +6,8 @@
 use std::cell::Cell;
 use std::cmp::Ordering;
 
-use datafusion::arrow::array::{Array, AsArray};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray};
+use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNode;
@@ -14,7 +15,8 @@ use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr, IsNotNullExpr, IsNullExpr, NotExpr};
 use rayon::prelude::*;
 
-use super::casts::Monotone;
+use super::calendar::Stretches;
+use super::monotone::Monotone;
 use super::{Expression, FEW_VALUES, Refusal, Scope, Translated, column_of, literal, refuse};
 use crate::column::Layout;
 use crate::program::{MAX_NESTING, Predicate};
@@ -36,18 +38,7 @@ pub(in crate::plan) fn translate_filter(scope: Scope, expr: &Expression) -> Tran
 /// As [`translate_filter`], but refuses with [`Refusal::TooManyStrings`] to test more distinct strings than `rows`.
 pub(in crate::plan) fn translate_filter_on(scope: Scope, expr: &Expression, rows: usize) -> Translated<Predicate> {
     let logic = Logic { scope, max_strings: rows.max(FEW_VALUES), visits: Cell::new(0) };
-    let mut predicate = logic.rows(expr, true, 0);
-    // A set of values beats computing too, which no device does.
-    if predicate.as_ref().map_or(true, Predicate::is_computed) {
-        let has_few_values = |column: &usize| {
-            scope
-                .domain(*column)
-                .is_ok_and(|domain| domain.max_code < (scope.snapshot.rows / ROWS_PER_VALUE).min(MAX_VALUES) as u64)
-        };
-        let column = scope.only_column(expr).filter(has_few_values);
-        predicate = column.and_then(|column| logic.by_dictionary(expr, column, true).ok()).map_or(predicate, Ok);
-    }
-    let predicate = predicate?;
+    let predicate = logic.rows_or_tabulated(expr, true, 0)?;
     check_nesting(&predicate).map(|()| predicate)
 }
 
@@ -77,6 +68,20 @@ fn chain(expr: &Expression, operator: Operator) -> Vec<&Expression> {
 }
 
 impl Logic<'_> {
+    /// As [`Self::rows`], but tries a function of one column on all its values rather than refuse or compute it.
+    fn rows_or_tabulated(&self, expr: &Expression, truth: bool, depth: usize) -> Translated<Predicate> {
+        let predicate = self.rows(expr, truth, depth);
+        if predicate.as_ref().is_ok_and(|predicate| !predicate.is_computed()) {
+            return predicate;
+        }
+        let limit = (self.scope.snapshot.rows / ROWS_PER_VALUE).min(MAX_VALUES) as u64;
+        let tabulate = |column| match self.scope.domain(column)?.max_code < limit {
+            true => self.by_dictionary(expr, column, truth),
+            false => self.by_calendar(expr, column, truth, limit),
+        };
+        self.scope.only_column(expr).and_then(|column| tabulate(column).ok()).map_or(predicate, Ok)
+    }
+
     /// The rows where `expr` is `truth`.
     fn rows(&self, expr: &Expression, truth: bool, depth: usize) -> Translated<Predicate> {
         if depth > MAX_DEPTH || self.visits.replace(self.visits.get() + 1) > MAX_VISITS {
@@ -84,9 +89,11 @@ impl Logic<'_> {
         }
         let binary = expr.downcast_ref::<BinaryExpr>();
         if let Some(&operator @ (Operator::And | Operator::Or)) = binary.map(BinaryExpr::op) {
+            // A function of one column is tabulated as a whole.
+            let rows = if self.scope.only_column(expr).is_some() { Self::rows } else { Self::rows_or_tabulated };
             let parts = chain(expr, operator)
                 .into_iter()
-                .map(|part| self.rows(part, truth, depth + 1))
+                .map(|part| rows(self, part, truth, depth + 1))
                 .collect::<Translated<Vec<_>>>()?;
             return Ok(if (operator == Operator::And) == truth {
                 Predicate::all(parts)
@@ -184,9 +191,7 @@ impl Logic<'_> {
         let share = if fits_any_stack(expr) { VALUES_PER_THREAD } else { values.len() };
         let holding = |first: usize| {
             let results = scope.evaluate(expr, column, values.slice(first, share.min(values.len() - first)))?;
-            let Some(results) = results.as_boolean_opt() else { return refuse("it is not boolean") };
-            let holds = if truth { results.values().clone() } else { !results.values() };
-            let holds = results.nulls().map_or_else(|| holds.clone(), |nulls| &holds & nulls.inner());
+            let holds = where_it_is(&results, truth)?;
             Ok(holds.set_slices().map(|(start, end)| [(first + start) as u64, (first + end - 1) as u64]).collect())
         };
         let shares = (0..values.len()).into_par_iter().step_by(share).map(holding);
@@ -195,6 +200,22 @@ impl Logic<'_> {
         ranges.extend(null.filter(|[first, _]| *first <= max).map(|[first, _]| [first, max]));
         Ok(scope.member(column, ranges, null.is_some()))
     }
+
+    /// Evaluates calendar functions of a timestamp once for each of at most `limit` stretches of time.
+    fn by_calendar(&self, expr: &Expression, column: usize, truth: bool, limit: u64) -> Translated<Predicate> {
+        let (scope, domain) = (self.scope, self.scope.domain(column)?);
+        let Stretches { start, length, results } = scope.stretches(expr, column, limit)?;
+        let (holds, begin) = (where_it_is(&results, truth)?, |stretch: usize| start + stretch as i128 * length);
+        let ranges = holds.set_slices().filter_map(|(first, end)| domain.codes_between(begin(first), begin(end) - 1));
+        let null = scope.at_null(expr, column)?.map(|result| where_it_is(&result, truth)).transpose()?;
+        Ok(scope.member(column, ranges.map(Into::into).collect(), null.is_some_and(|holds| holds.value(0))))
+    }
+}
+
+fn where_it_is(results: &ArrayRef, truth: bool) -> Translated<BooleanBuffer> {
+    let Some(results) = results.as_boolean_opt() else { return refuse("it is not boolean") };
+    let holds = if truth { results.values().clone() } else { !results.values() };
+    Ok(results.nulls().map_or_else(|| holds.clone(), |nulls| &holds & nulls.inner()))
 }
 
 /// Evaluation recurses, and the pool's threads may have less stack than the caller.

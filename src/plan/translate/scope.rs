@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::physical_expr::expressions::Column;
 
-use super::casts::Monotone;
+use super::monotone::Monotone;
 use super::{Expression, JoinedColumn, JoinedColumns, Translated, column_of, literal, refuse, substitute};
 use crate::column::{Codec, Encoding, Layout};
 use crate::program::{Predicate, RankSet};
@@ -86,7 +86,7 @@ impl<'a> Scope<'a> {
         Ok(snapshot.values(column, ranks)?)
     }
 
-    /// Whether `expr` is a decomposed column, inside any casts that keep its order.
+    /// Whether `expr` is a decomposed column, inside anything that keeps or reverses its order.
     pub fn is_monotone(&self, expr: &Expression) -> bool {
         Monotone::new(*self, expr).is_ok()
     }
@@ -132,6 +132,11 @@ impl<'a> Scope<'a> {
         let input: Expression = Arc::new(Column::new(field.name(), 0));
         let batch = RecordBatch::try_new(Arc::new(Schema::new(vec![field])), vec![values])?;
         Ok(substitute(expr, |_| Arc::clone(&input))?.evaluate(&batch)?.into_array(batch.num_rows())?)
+    }
+
+    /// What `expr` is where its only column is NULL. `None` if no row is.
+    pub(super) fn at_null(&self, expr: &Expression, column: usize) -> Translated<Option<ArrayRef>> {
+        self.has_nulls(column).then(|| self.evaluate(expr, column, self.values(column, &[None])?)).transpose()
     }
 
     /// The value of each rank of a column and then, if it has NULLs, NULL.

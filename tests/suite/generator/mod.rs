@@ -231,6 +231,22 @@ async fn computed_filters() {
     );
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn functions_in_filters() {
+    let tally = for_tables(60, 10_000, |seed, table, sessions, mut rng| async move {
+        let mut tally = Tally::default();
+        for _ in 0..25 {
+            let filter = Queries { table: &table, rng: &mut rng }.function_test();
+            let case = format!("seed {seed}, split {}, {filter}", table.split);
+            let query: Query = Box::new(move |rows| rows.filter(filter.clone())?.select([col("id")]));
+            tally.add(sessions.check(query, false, true, &case).await, "BwdScanExec");
+        }
+        tally
+    });
+    let tally = tally.await;
+    assert!(tally.on_device > tally.compared / 5 && tally.refined > tally.compared / 30, "{tally:?}");
+}
+
 /// Random filters and keys under the aggregates that `draw` makes.
 async fn group_and_aggregate(
     (seed, table, sessions, mut rng): (u64, Table, Sessions, StdRng),

@@ -2,7 +2,9 @@
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
-use datafusion::functions::expr_fn::{character_length, date_part, upper};
+use datafusion::functions::expr_fn::{
+    abs, ceil, character_length, date_bin, date_part, date_trunc, floor, round, sqrt, to_unixtime, upper,
+};
 use datafusion::functions_aggregate::expr_fn::{
     approx_distinct, avg, bool_and, bool_or, count, count_distinct, max, median, min, percentile_cont, stddev, sum,
     var_pop,
@@ -168,6 +170,45 @@ impl Queries<'_> {
             7 => when(self.test(), inner).end().unwrap(),
             8 => binary_expr(inner, if self.rng.random() { Operator::Divide } else { Operator::Modulo }, lit(7i8)),
             _ => inner,
+        }
+    }
+
+    /// A test of a column inside functions with constants, against what they make of some of its values.
+    pub fn function_test(&mut self) -> Expr {
+        let (index, column, data_type) = self.pick(|data_type| data_type.is_numeric() || data_type.is_temporal());
+        let mut sides = [column, lit(self.literal(index)), lit(self.literal(index))];
+        for _ in 0..=self.below(2) {
+            let (choice, is_time) = (self.below(9), data_type.is_temporal());
+            let constant = lit(match self.below(3) {
+                _ if is_time => {
+                    ScalarValue::new_interval_mdn(i32::from(choice == 0), -3, self.rng.random_range(0..1 << 47))
+                }
+                0 => self.literal(index),
+                1 => ScalarValue::from(self.rng.random_range(-9..10i8)),
+                _ => ScalarValue::from(self.rng.random_range(-2.0..9.0)),
+            });
+            let unit = ["year", "month", "week", "day", "hour", "second"][self.below(6)];
+            let (stride, other) =
+                (ScalarValue::new_interval_mdn(0, self.rng.random_range(1..9), 0), self.literal(index));
+            sides = sides.map(|side| match (choice, is_time) {
+                (0 | 1, _) => side + constant.clone(),
+                (2, _) => side - constant.clone(),
+                (3, _) => lit(other.clone()) - side,
+                (4, false) => side * constant.clone(),
+                (5, false) => side / constant.clone(),
+                (6, false) => -side,
+                (7, false) => [abs, ceil, floor, sqrt][unit.len() % 4](side),
+                (_, false) => round(vec![side, lit(unit.len() as i64 - 5)]),
+                (4 | 5, true) => date_trunc(lit(unit), side),
+                (6, true) => date_bin(lit(stride.clone()), side, lit(ScalarValue::TimestampNanosecond(Some(0), None))),
+                (7, true) => date_part(lit(unit), side),
+                (_, true) => to_unixtime(vec![side]),
+            });
+        }
+        let [side, first, second] = sides;
+        match self.below(5) {
+            0 => side.in_list(vec![first.clone(), second.clone(), first, second], self.rng.random()),
+            _ => binary_expr(side, COMPARISONS[self.below(COMPARISONS.len())], first),
         }
     }
 
