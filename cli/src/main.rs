@@ -1,5 +1,8 @@
 //! The `bwd` binary: DataFusion's SQL shell with decomposed tables, a demo, a benchmark runner and a worker.
 
+// `println!` panics once the reader of a pipe has gone.
+#![deny(clippy::print_stdout)]
+
 mod answer;
 mod bench;
 mod format;

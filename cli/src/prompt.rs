@@ -1,6 +1,7 @@
 //! The interactive shell. That of datafusion-cli silently cuts short both the rows after `\pset format csv`, and a
 //! file that `\i` cannot decode.
 
+use std::io::{Write, stdout};
 use std::ops::ControlFlow;
 use std::path::Path;
 
@@ -67,7 +68,7 @@ impl Prompt {
         let unknown = |()| plan_datafusion_err!("\\{words} is no command; \\? lists them");
         match words.parse().map_err(unknown)? {
             Command::Quit => return Ok(ControlFlow::Break(())),
-            Command::OutputFormat(None) => println!("Output format is {:?}.", printing.format),
+            Command::OutputFormat(None) => writeln!(stdout(), "Output format is {:?}.", printing.format)?,
             Command::OutputFormat(Some(setting)) => {
                 setting.parse::<OutputFormat>().map_err(unknown)?.execute(printing)?;
                 printing.maxrows = row_limit(printing.format, *table_rows);

@@ -1,6 +1,6 @@
 //! The shell, and the ways to give it statements.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write, stdout};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -76,7 +76,7 @@ impl Options {
             )
             .await;
         } else if !self.quiet {
-            println!("bwd {}, on DataFusion {}", env!("CARGO_PKG_VERSION"), datafusion::DATAFUSION_VERSION);
+            writeln!(stdout(), "bwd {}, on DataFusion {}", env!("CARGO_PKG_VERSION"), datafusion::DATAFUSION_VERSION)?;
         }
         let prompt = Prompt { context, printing, table_rows: self.maxrows };
         prompt.run().await.map_err(|error| DataFusionError::External(error.into()))
@@ -88,7 +88,7 @@ impl Options {
         exec_from_commands(&session.enabled(Arc::default())?, vec![query.into()], &printing).await?;
         if let Some(advice) = datafusion_bwd::missing_gpu_advice().await {
             let advice = format!("Queries run on the CPU, as {advice}.");
-            if is_table(self.format) { println!("{advice}") } else { eprintln!("{advice}") }
+            if is_table(self.format) { writeln!(stdout(), "{advice}")? } else { eprintln!("{advice}") }
         }
         Ok(())
     }

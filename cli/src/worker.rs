@@ -1,5 +1,6 @@
 //! `bwd worker`.
 
+use std::io::{Write, stdout};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,7 +47,7 @@ impl Options {
             worker = worker.with_tls(script::read(certificate)?, script::read(key)?);
         }
         let (address, serving) = worker.listen(self.listen)?;
-        println!("listening on {}://{address}", if tls.is_some() { "https" } else { "http" });
+        writeln!(stdout(), "listening on {}://{address}", if tls.is_some() { "https" } else { "http" })?;
         serving.await
     }
 }

@@ -44,3 +44,15 @@ async fn they_run_on_codes_in_any_zone() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_month_that_began_twice_keeps_its_first_minute() {
+    // St John's set its clocks back at one minute past midnight, and the table ends in the repeated hour.
+    let table =
+        "CREATE TABLE t AS SELECT arrow_cast(1256000000 + value * 10, 'Timestamp(s, \"America/St_Johns\")') AS ts
+        FROM range(104400); SELECT * FROM bwd_decompose('t')";
+    let context = session(on_cpu());
+    text(&context, table).await;
+    assert_eq!(number(&context, "SELECT count(*) FROM t WHERE extract(month FROM ts) = 11").await, 6);
+    assert_eq!(text(&context, "SELECT count(*) FROM t GROUP BY extract(month FROM ts) ORDER BY 1").await, "6; 104394");
+}

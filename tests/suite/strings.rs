@@ -77,8 +77,8 @@ async fn a_function_of_many_values_is_tabulated_only_for_many_rows() {
         for query in [
             format!("SELECT substr(s, 3), count(*) FROM t WHERE id < {rows} GROUP BY 1 ORDER BY 1"),
             format!("SELECT min(substr(s, 3)), max(substr(s, 3)) FROM t WHERE id < {rows}"),
-            format!("SELECT abs(n - 50), count(*) FROM t WHERE id < {rows} GROUP BY 1 ORDER BY 1"),
-            format!("SELECT sum(abs(n - 50)) FROM t WHERE id < {rows}"),
+            format!("SELECT gcd(n, 50), count(*) FROM t WHERE id < {rows} GROUP BY 1 ORDER BY 1"),
+            format!("SELECT sum(gcd(n, 50)) FROM t WHERE id < {rows}"),
         ] {
             let found = run(&ours, &query).await;
             assert_eq!(found.text(), text(&stock, &query).await, "{query}");

@@ -7,6 +7,9 @@ use datafusion::physical_expr::expressions::{CastExpr, TryCastExpr};
 
 use super::Expression;
 
+/// In nanoseconds.
+pub(super) const DAY: i128 = 86_400_000_000_000;
+
 /// The operand of a cast.
 pub(super) fn cast_input(expr: &Expression) -> Option<&Expression> {
     expr.downcast_ref::<CastExpr>()
@@ -27,7 +30,7 @@ pub(super) fn decimal_scale(data_type: &DataType) -> Option<i8> {
 pub(super) fn nanoseconds(data_type: &DataType) -> Option<i128> {
     use DataType::*;
     match data_type {
-        Date32 => Some(86_400_000_000_000),
+        Date32 => Some(DAY),
         Date64 => Some(1_000_000),
         Timestamp(unit, _) | Time32(unit) | Time64(unit) | Duration(unit) => Some(match unit {
             TimeUnit::Second => 1_000_000_000,

@@ -2,14 +2,14 @@
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
-use datafusion::functions::datetime::{date_bin, date_trunc, from_unixtime, to_unixtime};
+use datafusion::functions::datetime::{date_bin, date_trunc, from_unixtime, to_timestamp, to_unixtime};
 use datafusion::functions::math;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::{BinaryExpr, NegativeExpr};
 
-use super::calendar::{DAY, fixed_length};
-use super::casts::{Effect, cast_input, effect, is_utc};
+use super::calendar::fixed_length;
+use super::casts::{DAY, Effect, cast_input, effect, is_utc};
 use super::{Expression, Scope, Translated, column_of, exact_key, literal, refuse};
 use crate::column::{Encoding, Layout, float_from_key, scalar_key};
 
@@ -17,6 +17,9 @@ use crate::column::{Encoding, Layout, float_from_key, scalar_key};
 const MAX_STEPS: usize = 16;
 /// Evaluating a function on this many values costs little more than on one.
 const PROBES: usize = 64;
+/// Searching for more than a few values of a function pays only with this many rows for each.
+const ROWS_PER_RANGE: usize = 1 << 12;
+const FEW_RANGES: usize = 32;
 
 /// What is done to a value, with constants.
 #[derive(Clone, Copy)]
@@ -106,7 +109,14 @@ fn rising_argument<'a>(scope: Scope, call: &'a ScalarFunctionExpr) -> Option<&'a
                 || function.is::<math::round::RoundFunc>()
                 || *call.fun() == *math::sqrt()
         }
-        0 if data_type == DataType::Int64 => function.is::<from_unixtime::FromUnixtimeFunc>(),
+        0 if data_type.is_integer() && is_steady(call.return_type()) => {
+            function.is::<from_unixtime::FromUnixtimeFunc>()
+                || function.is::<to_timestamp::ToTimestampFunc>()
+                || function.is::<to_timestamp::ToTimestampSecondsFunc>()
+                || function.is::<to_timestamp::ToTimestampMillisFunc>()
+                || function.is::<to_timestamp::ToTimestampMicrosFunc>()
+                || function.is::<to_timestamp::ToTimestampNanosFunc>()
+        }
         0 => matches!(data_type, DataType::Timestamp(..)) && function.is::<to_unixtime::ToUnixtimeFunc>(),
         1 if is_steady(&data_type) => {
             function.is::<date_trunc::DateTruncFunc>()
@@ -126,6 +136,7 @@ pub(super) struct Monotone<'a> {
     pub data_type: DataType,
     /// What the steps multiply the column's keys by, where they are casts that do no more.
     pub factor: Option<i128>,
+    has_functions: bool,
     descends: bool,
     /// The result's keys at the first rank and at the last.
     ends: [i128; 2],
@@ -140,7 +151,17 @@ impl<'a> Monotone<'a> {
         let Some(column) = column_of(expr) else { return refuse("it is no comparison of a column") };
         let (domain, data_type) = (scope.domain(column)?, scope.schema().field(column).data_type().clone());
         let ends = [domain.base, domain.max_key()];
-        let plain = Self { scope, expr, column, domain, data_type, factor: Some(1), descends: false, ends };
+        let plain = Self {
+            scope,
+            expr,
+            column,
+            domain,
+            data_type,
+            factor: Some(1),
+            has_functions: false,
+            descends: false,
+            ends,
+        };
         steps.into_iter().rev().try_fold(plain, Self::then)
     }
 
@@ -177,7 +198,8 @@ impl<'a> Monotone<'a> {
                 factor < 0 || divisor < 0
             }
         };
-        let next = Self { expr, data_type, factor, descends: self.descends != reverses, ..self };
+        let has_functions = self.has_functions || !matches!(step, Step::Cast);
+        let next = Self { expr, data_type, factor, has_functions, descends: self.descends != reverses, ..self };
         // A step that fails, saturates, wraps or makes NaN does so at one of the ends first.
         let keys = next.evaluate(&[0, next.domain.max_code])?;
         let ends = [keys[0], keys[1]];
@@ -212,6 +234,9 @@ impl<'a> Monotone<'a> {
                 .iter()
                 .filter_map(|&[first, last]| self.domain.codes_between(ceiling(first), last.div_euclid(factor)));
             return Ok(ranks.map(Into::into).collect());
+        }
+        if self.has_functions && ranges.len() > FEW_RANGES.max(self.scope.snapshot.rows / ROWS_PER_RANGE) {
+            return refuse("its list is too long for its rows");
         }
         // Two searches for each range: how many ranks come before it, and how many not after it.
         let is_counted = |search: usize, key: i128| {

@@ -3,7 +3,8 @@
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::functions::expr_fn::{
-    abs, ceil, character_length, date_bin, date_part, date_trunc, floor, round, sqrt, to_unixtime, upper,
+    abs, ceil, character_length, date_bin, date_part, date_trunc, floor, round, sqrt, to_timestamp,
+    to_timestamp_millis, to_unixtime, upper,
 };
 use datafusion::functions_aggregate::expr_fn::{
     approx_distinct, avg, bool_and, bool_or, count, count_distinct, max, median, min, percentile_cont, stddev, sum,
@@ -178,7 +179,7 @@ impl Queries<'_> {
         let (index, column, data_type) = self.pick(|data_type| data_type.is_numeric() || data_type.is_temporal());
         let mut sides = [column, lit(self.literal(index)), lit(self.literal(index))];
         for _ in 0..=self.below(2) {
-            let (choice, is_time) = (self.below(9), data_type.is_temporal());
+            let (choice, is_time) = (self.below(10), data_type.is_temporal());
             let constant = lit(match self.below(3) {
                 _ if is_time => {
                     ScalarValue::new_interval_mdn(i32::from(choice == 0), -3, self.rng.random_range(0..1 << 47))
@@ -198,6 +199,7 @@ impl Queries<'_> {
                 (5, false) => side / constant.clone(),
                 (6, false) => -side,
                 (7, false) => [abs, ceil, floor, sqrt][unit.len() % 4](side),
+                (8, false) => [to_timestamp, to_timestamp_millis][unit.len() % 2](vec![side]),
                 (_, false) => round(vec![side, lit(unit.len() as i64 - 5)]),
                 (4 | 5, true) => date_trunc(lit(unit), side),
                 (6, true) => date_bin(lit(stride.clone()), side, lit(ScalarValue::TimestampNanosecond(Some(0), None))),
