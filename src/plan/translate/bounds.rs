@@ -9,9 +9,9 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::physical_expr::utils::collect_columns;
 
-use super::aggregates::{Measure, Reading};
 use super::arithmetic::Int;
 use super::casts::decimal_scale;
+use super::measures::{Measure, Reading};
 use super::numbers::{Float, Number, Numbers, Side, Value, storage_range};
 use super::{Expression, Function, Scope, Translated, refuse};
 use crate::column::array_from_keys;

@@ -13,6 +13,7 @@ mod computed;
 mod histogram;
 mod keys;
 mod lookups;
+mod measures;
 mod moments;
 mod monotone;
 mod numbers;
