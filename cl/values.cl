@@ -21,6 +21,7 @@ typedef struct {
   Field sides[2];     // at most 32 planes each
   uint keys_at[2];    // 0 for none
   uint tables_at[2];  // likewise
+  ulong divisors[2];  // likewise; else the side has digits, which become the key of a double's bits
   ulong negative_zero;
   uint has_negative_zero;
   uint equality;
@@ -102,17 +103,57 @@ INLINE ulong2 side_of(Comparison comparison, int side, global const uint *progra
   Field field = comparison.sides[side];
   ulong least = field.offset + code * field.scale;
   if (comparison.tables_at[side]) least = program[comparison.tables_at[side] + least];
-  ulong greatest = add_sat(least, field.slack);
-  if (comparison.has_negative_zero) {
-    least += least == comparison.negative_zero;
-    greatest += greatest == comparison.negative_zero;
-  }
-  return (ulong2)(least, greatest);
+  return (ulong2)(least, add_sat(least, field.slack));
 }
+
+INLINE ulong2 without_negative_zero(Comparison comparison, ulong2 side) {
+  if (comparison.has_negative_zero) {
+    side.x += side.x == comparison.negative_zero;
+    side.y += side.y == comparison.negative_zero;
+  }
+  return side;
+}
+
+// One bit each for whether a row surely passes, and whether it may.
+INLINE uint2 compare_sides(Comparison comparison, ulong2 left, ulong2 right) {
+  ulong2 a = without_negative_zero(comparison, left), b = without_negative_zero(comparison, right);
+  uint sure = comparison.equality ? a.x == b.y && a.y == b.x : a.y < b.x;
+  uint maybe = comparison.equality ? a.x <= b.y && b.x <= a.y : a.x < b.y;
+  return (uint2)(sure, maybe);
+}
+
+#ifdef FLOATS
+INLINE ulong key_of_digits(ulong digits, ulong divisor) {
+  return float_to_key(float_divide(float_from_signed(digits ^ LONG_MIN, 0), divisor), 0) ^ LONG_MIN;
+}
+
+// Row by row, as a division for each of 32 rows would swell the kernel that all other comparisons use.
+INLINE uint2 test_digits(Comparison comparison, global const uint *program, global const uint *planes, uint stride,
+                         uint word, uint rows) {
+  uint2 passing = 0;
+  for (; rows; rows &= rows - 1) {
+    uint row = lowest_bit(rows);
+    ulong2 sides[2];
+    UNROLL for (int side = 0; side < 2; side++) {
+      Field field = comparison.sides[side];
+      uint code = read_row(planes + field.planes_at + word, stride, field.count, row);
+      ulong2 ends = side_of(comparison, side, program, code);
+      ulong divisor = comparison.divisors[side];
+      sides[side] = divisor ? (ulong2)(key_of_digits(ends.x, divisor), key_of_digits(ends.y, divisor)) : ends;
+    }
+    passing |= compare_sides(comparison, sides[0], sides[1]) << row;
+  }
+  return passing;
+}
+#endif
 
 INLINE uint2 test_comparison(global const Comparison *stored, global const uint *program,
                              global const uint *planes, uint stride, uint word, uint rows) {
   Comparison comparison = *stored;
+#ifdef FLOATS
+  if (comparison.divisors[0] | comparison.divisors[1])
+    return test_digits(comparison, program, planes, stride, word, rows);
+#endif
   uint codes[2][32];
   UNROLL for (int side = 0; side < 2; side++) {
     load_planes(codes[side], 0, 0, 32, planes, &stored->sides[side], stride, word);
@@ -132,9 +173,7 @@ INLINE uint2 test_comparison(global const Comparison *stored, global const uint 
   uint2 passing = 0;
   EACH_ROW for (int row = 0; row < 32; row++) {
     ulong2 a = side_of(comparison, 0, program, codes[0][row]), b = side_of(comparison, 1, program, codes[1][row]);
-    uint sure = comparison.equality ? a.x == b.y && a.y == b.x : a.y < b.x;
-    uint maybe = comparison.equality ? a.x <= b.y && b.x <= a.y : a.x < b.y;
-    passing |= (uint2)(sure << row, maybe << row);
+    passing |= compare_sides(comparison, a, b) << row;
   }
   return passing;
 }

@@ -6,7 +6,7 @@ use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
 use super::encoding::{Encoding, ExactDivisor, gcd};
-use super::{PlanesWriter, SIMD};
+use super::{Places, PlanesWriter, SIMD};
 
 /// Keys stay below this in magnitude, so that their differences fit an `i128`.
 const KEY_LIMIT: u128 = 1 << 126;
@@ -88,16 +88,15 @@ impl Chunk {
             let offsets = Offsets::U8(vec![0; values.len()].into());
             return Some(Self { offsets, bias: 0, encoding: None, nulls });
         };
-        let values = match &nulls {
-            None => values.clone(),
-            Some(nulls) => {
-                // What lies under a NULL is arbitrary, and must not widen the codes.
-                let mut filled = values.to_vec();
-                (!nulls.inner()).set_indices().for_each(|row| filled[row] = values[valid]);
-                filled.into()
-            }
-        };
+        let values = filled(values, nulls.as_ref(), values.get(valid).copied()?);
         dispatch!(*SIMD, simd => narrow(simd, values, nulls))
+    }
+
+    /// `None` where the values have no [`Places`].
+    pub fn of_digits(values: &ScalarBuffer<f64>, nulls: Option<NullBuffer>) -> Option<Self> {
+        let (places, keys) = Places::find(&filled(values, nulls.as_ref(), 0.0))?;
+        let chunk = Self::new(&keys.into(), nulls)?;
+        Some(Self { encoding: chunk.encoding.map(|encoding| Encoding { places: Some(places), ..encoding }), ..chunk })
     }
 
     pub fn rows(&self) -> usize {
@@ -108,33 +107,39 @@ impl Chunk {
         with_offsets!(&self.offsets, offsets => offsets.inner().len())
     }
 
-    /// `None` where the chunks' values span more than 64 bits together.
+    /// The [`Encoding::union`] of all.
     pub fn common_encoding<'a>(chunks: impl IntoIterator<Item = &'a Self>) -> Option<Encoding> {
         let mut encodings = chunks.into_iter().filter_map(|chunk| chunk.encoding);
         let first = encodings.next().unwrap_or(Encoding::constant(0));
         encodings.try_fold(first, Encoding::union)
     }
 
-    /// What to add to an offset for its distance from the base of `encoding`.
-    fn shift_to(&self, encoding: &Encoding) -> u64 {
-        self.encoding.map_or(0, |own| (own.base - encoding.base) as u64)
+    /// The rows' encoding, and their codes under it.
+    pub fn codes(&self) -> (Encoding, Vec<u64>) {
+        let encoding = self.encoding.unwrap_or(Encoding::constant(0));
+        let step = ExactDivisor::new(encoding.step);
+        let codes = with_offsets!(&self.offsets, offsets => {
+            offsets.iter().map(|&raw| step.divide(unbias(raw, self.bias))).collect()
+        });
+        (encoding, codes)
     }
 
-    /// The rows' codes under `encoding`, a union that includes this chunk's.
-    pub fn codes(&self, encoding: &Encoding) -> Vec<u64> {
-        let (shift, step) = (self.shift_to(encoding), ExactDivisor::new(encoding.step));
-        with_offsets!(&self.offsets, offsets => {
-            offsets.iter().map(|&raw| step.divide(unbias(raw, self.bias).wrapping_add(shift))).collect()
-        })
-    }
-
-    /// Appends what [`Self::codes`] gives.
+    /// Appends the rows' codes under `encoding`, a union that includes this chunk's.
     pub fn write(&self, encoding: &Encoding, writer: &mut PlanesWriter) {
-        let shift = self.shift_to(encoding);
+        let (own_step, ranks) =
+            self.encoding.map_or((1, Encoding::constant(0)), |own| (own.step, own.within(encoding)));
         with_offsets!(&self.offsets, offsets => {
-            dispatch!(*SIMD, simd => write_codes(simd, offsets, self.bias, shift, encoding.step, writer))
+            dispatch!(*SIMD, simd => write_codes(simd, offsets, self.bias, own_step, ranks, writer))
         });
     }
+}
+
+/// What lies under a NULL is arbitrary, and must not widen the codes.
+fn filled<T: ArrowNativeType>(values: &ScalarBuffer<T>, nulls: Option<&NullBuffer>, filler: T) -> ScalarBuffer<T> {
+    let Some(nulls) = nulls else { return values.clone() };
+    let mut filled = values.to_vec();
+    (!nulls.inner()).set_indices().for_each(|row| filled[row] = filler);
+    filled.into()
 }
 
 #[inline(always)]
@@ -142,13 +147,22 @@ fn unbias<T: Integer>(raw: T, bias: u64) -> u64 {
     T::from_key(raw.low_word().wrapping_sub(bias).into()).low_word()
 }
 
+/// An offset divided by `step` is a code of `ranks`, whose key is written.
 #[simd]
-fn write_codes<S: Simd, T: Integer>(_: S, offsets: &[T], bias: u64, shift: u64, step: u64, writer: &mut PlanesWriter) {
-    if step == 1 {
-        writer.extend(offsets, |raw| unbias(raw, bias).wrapping_add(shift));
+fn write_codes<S: Simd, T: Integer>(
+    _: S,
+    offsets: &[T],
+    bias: u64,
+    step: u64,
+    ranks: Encoding,
+    writer: &mut PlanesWriter,
+) {
+    let base = ranks.base as u64;
+    if step == ranks.step {
+        writer.extend(offsets, |raw| unbias(raw, bias).wrapping_add(base));
     } else {
-        let step = ExactDivisor::new(step);
-        writer.extend(offsets, |raw| step.divide(unbias(raw, bias).wrapping_add(shift)));
+        let divide = ExactDivisor::new(step).then_multiplying(ranks.step);
+        writer.extend(offsets, |raw| divide(unbias(raw, bias)).wrapping_add(base));
     }
 }
 
@@ -171,7 +185,7 @@ fn narrow<S: Simd, T: Integer>(_: S, values: ScalarBuffer<T>, nulls: Option<Null
     } else {
         store(values, min, Offsets::U64)
     };
-    Some(Chunk { offsets, bias, encoding: Some(Encoding { base, step, max_code: span / step }), nulls })
+    Some(Chunk { offsets, bias, encoding: Some(Encoding { base, step, max_code: span / step, places: None }), nulls })
 }
 
 /// The greatest common divisor of the values' distances from `min`.

@@ -1,11 +1,13 @@
 //! Between Arrow values and integer keys, for each type that decomposes.
 
 use std::cmp::Ordering;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, UInt16Array, new_null_array};
 use datafusion::arrow::buffer::{NullBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{concat, take};
-use datafusion::arrow::datatypes::{DataType, i256};
+use datafusion::arrow::datatypes::{DataType, Float64Type, i256};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::ScalarValue;
 use fearless_simd::{Simd, dispatch};
@@ -122,19 +124,10 @@ fn integers<T: Integer>(array: &dyn Array) -> ScalarBuffer<T> {
     ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
 }
 
-/// The keys of an array of integers or booleans, with `None` for NULL. `None` where one does not fit.
-pub(crate) fn keys_of(array: &dyn Array) -> Option<Vec<Option<i128>>> {
-    if let Some(booleans) = array.as_boolean_opt() {
-        return Some(booleans.iter().map(|value| value.map(i128::from)).collect());
-    }
-    let (layout, nulls) = (Layout::of(array.data_type()).filter(|layout| layout.is_integer())?, array.nulls());
-    let mut keys = vec![None; array.len()];
-    with_integer!(layout, T => for (row, value) in integers::<T>(array).iter().enumerate() {
-        if nulls.is_none_or(|nulls| nulls.is_valid(row)) {
-            keys[row] = Some(value.to_key()?);
-        }
-    });
-    Some(keys)
+/// The narrowest encoding of an array's values, and each row's code. `None` for strings, and beyond 64 bits.
+pub(crate) fn encode(array: &dyn Array) -> Option<(Encoding, Vec<u64>)> {
+    let codec = Codec::new(array.data_type()).filter(|codec| codec.layout != Layout::Text)?;
+    Some(codec.chunk(array)?.codes())
 }
 
 /// The codes of an array whose layout is an integer's, less its NULLs and the values that `encoding` lacks.
@@ -168,6 +161,8 @@ pub(crate) struct Codec {
     pub(super) data_type: DataType,
     pub(super) layout: Layout,
     pub(super) dictionary: Option<Dictionary>,
+    /// For doubles, until some turn out to have no decimal places in common with the others.
+    seeks_places: AtomicBool,
 }
 
 impl Codec {
@@ -175,7 +170,29 @@ impl Codec {
     pub fn new(data_type: &DataType) -> Option<Self> {
         let layout = Layout::of(data_type)?;
         let dictionary = (layout == Layout::Text).then(|| Dictionary::new(data_type));
-        Some(Self { data_type: data_type.clone(), layout, dictionary })
+        Some(Self {
+            data_type: data_type.clone(),
+            layout,
+            dictionary,
+            seeks_places: (layout == Layout::Float(8)).into(),
+        })
+    }
+
+    /// From now on, keys are made of the doubles' bits.
+    pub fn give_up_places(&self) {
+        self.seeks_places.store(false, Relaxed);
+    }
+
+    /// Does so if `chunks` have no encoding in common, and makes those with places again.
+    pub(super) fn reconcile(&self, mut chunks: Vec<&mut Chunk>) -> Result<(), ArrowError> {
+        if self.layout == Layout::Float(8) && Chunk::common_encoding(chunks.iter().map(|chunk| &**chunk)).is_none() {
+            self.give_up_places();
+            chunks.retain(|chunk| chunk.encoding.is_some_and(|encoding| encoding.places.is_some()));
+            for chunk in chunks {
+                self.chunk(&self.unchunk(chunk)?).into_iter().for_each(|again| *chunk = again);
+            }
+        }
+        Ok(())
     }
 
     /// How many strings its dictionary has so far.
@@ -192,6 +209,11 @@ impl Codec {
         let nulls = array.nulls().cloned();
         if let Some(booleans) = array.as_boolean_opt() {
             return Chunk::new(&booleans.values().iter().map(u8::from).collect(), nulls);
+        } else if self.seeks_places.load(Relaxed) {
+            match Chunk::of_digits(array.as_primitive::<Float64Type>().values(), nulls.clone()) {
+                Some(chunk) => return Some(chunk),
+                None => self.give_up_places(),
+            }
         }
         with_integer!(self.layout, T => {
             let values = integers::<T>(array);
@@ -200,6 +222,11 @@ impl Codec {
                 _ => Chunk::new(&values, nulls),
             }
         })
+    }
+
+    pub(super) fn unchunk(&self, chunk: &Chunk) -> Result<ArrayRef, ArrowError> {
+        let (encoding, codes) = chunk.codes();
+        self.array(&encoding, &codes, chunk.nulls.clone())
     }
 
     /// The values that these codes stand for; `None` gives NULL.
@@ -235,7 +262,7 @@ impl Codec {
     /// The codes of [`Self::strings`], in the order of those.
     pub fn ascending_codes(&self, encoding: &Encoding) -> Vec<u16> {
         let mut numbers = self.dictionary.as_ref().map_or_default(Dictionary::ascending);
-        if *encoding == (Encoding { base: 0, step: 1, max_code: numbers.len().saturating_sub(1) as u64 }) {
+        if *encoding == (Encoding { max_code: numbers.len().saturating_sub(1) as u64, ..Encoding::constant(0) }) {
             return numbers;
         }
         numbers.retain_mut(|number| {

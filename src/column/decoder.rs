@@ -17,23 +17,24 @@ use fearless_simd_macros::simd;
 use super::chunk::Integer;
 use super::codec::{flip_negative, with_integer};
 use super::planes::prefetch_for_writing;
-use super::{Codec, Encoding, LINE_ROWS, Layout, SIMD, has_narrow_keys};
+use super::{Codec, Encoding, LINE_ROWS, Layout, Places, SIMD, has_narrow_keys};
 
 /// An array's values so far, with a byte for each boolean and a number for each string.
 struct Values {
     layout: Layout,
+    places: Option<Places>,
     /// Allocated for the integers of `layout`, so aligned for them and a whole number of them long.
     bytes: MutableBuffer,
 }
 
 impl Values {
-    fn new(layout: Layout, rows: usize) -> Self {
+    fn new(layout: Layout, places: Option<Places>, rows: usize) -> Self {
         let layout = match layout {
             Layout::Boolean => Layout::Unsigned(1),
             Layout::Text => Layout::Unsigned(2),
             layout => layout,
         };
-        Self { layout, bytes: with_integer!(layout, T => Vec::<T>::with_capacity(rows).into()) }
+        Self { layout, places, bytes: with_integer!(layout, T => Vec::<T>::with_capacity(rows).into()) }
     }
 
     fn extend(&mut self, keys: impl ExactSizeIterator<Item = i128>) {
@@ -42,7 +43,7 @@ impl Values {
 
     /// For any type but strings.
     fn finish(self, data_type: &DataType, nulls: Option<NullBuffer>) -> Result<ArrayRef, ArrowError> {
-        let Self { layout, bytes } = self;
+        let Self { layout, bytes, .. } = self;
         let rows = bytes.len() / with_integer!(layout, T => size_of::<T>());
         if *data_type == DataType::Boolean {
             return Ok(Arc::new(BooleanArray::new(BooleanBuffer::collect_bool(rows, |row| bytes[row] != 0), nulls)));
@@ -54,7 +55,7 @@ impl Values {
 /// `T` is the integer of `values`' layout.
 #[simd]
 fn append<S: Simd, T: Integer>(_: S, values: &mut Values, keys: impl ExactSizeIterator<Item = i128>) {
-    let Values { layout, bytes } = values;
+    let Values { layout, places, bytes } = values;
     bytes.reserve(keys.len() * size_of::<T>());
     let (start, room) = (bytes.len() / size_of::<T>(), (bytes.capacity() - bytes.len()) / size_of::<T>());
     // SAFETY: these bytes lie within the allocation, which is aligned for `T`, and nothing else refers to them.
@@ -70,7 +71,9 @@ fn append<S: Simd, T: Integer>(_: S, values: &mut Values, keys: impl ExactSizeIt
     }
     // SAFETY: the loop has written the values from `start` to `end`.
     unsafe { bytes.set_len(end * size_of::<T>()) };
-    if let Layout::Float(_) = layout {
+    if let Some(places) = *places {
+        bytes.typed_data_mut()[start..].iter_mut().for_each(|key| *key = places.double(*key).to_bits() as i64);
+    } else if let Layout::Float(_) = layout {
         bytes.typed_data_mut::<T>()[start..].iter_mut().for_each(|value| *value = flip_negative(*value));
     }
 }
@@ -84,7 +87,7 @@ pub(crate) fn array_from_keys(
     let Some(layout) = Layout::of(data_type).filter(|&layout| layout != Layout::Text) else {
         return Err(ArrowError::InvalidArgumentError(format!("{data_type} has no keys")));
     };
-    let mut values = Values::new(layout, keys.len());
+    let mut values = Values::new(layout, None, keys.len());
     values.extend(keys);
     values.finish(data_type, nulls)
 }
@@ -98,7 +101,7 @@ pub(crate) struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     pub fn new(codec: &'a Codec, encoding: &Encoding, rows: usize) -> Self {
-        Self { codec, encoding: *encoding, values: Values::new(codec.layout, rows) }
+        Self { codec, encoding: *encoding, values: Values::new(codec.layout, encoding.places, rows) }
     }
 
     pub fn push(&mut self, codes: &[impl Copy + Into<u64>]) {

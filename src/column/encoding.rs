@@ -1,5 +1,7 @@
 //! The map between keys and dense unsigned codes.
 
+use super::Places;
+
 /// A word with its lowest `bits` bits set.
 pub(crate) fn low_bits(bits: u32) -> u64 {
     u64::MAX.unbounded_shr(u64::BITS - bits)
@@ -18,21 +20,42 @@ pub(crate) struct Encoding {
     pub base: i128,
     pub step: u64,
     pub max_code: u64,
+    /// For doubles whose keys are their digits.
+    pub places: Option<Places>,
 }
 
 impl Encoding {
     /// The encoding of one key alone.
     pub const fn constant(key: i128) -> Self {
-        Self { base: key, step: 1, max_code: 0 }
+        Self { base: key, step: 1, max_code: 0, places: None }
     }
 
-    /// The narrowest encoding that holds the keys of both, if 64 bits are enough.
+    /// The same codes for the same values, where keys have these `places`. `None` where the values have no such keys.
+    pub fn with_places(self, places: Option<Places>) -> Option<Self> {
+        // Zero has the same key with any places, and with none.
+        if self.places == places || (self.base, self.max_code) == (0, 0) {
+            return Some(Self { places, ..self });
+        }
+        let factor = self.places?.factor_to(places?)?;
+        let [base, last] = [self.base, self.max_key()].map(|key| key * i128::from(factor));
+        let fits = base.abs().max(last.abs()) < Places::KEY_LIMIT.into();
+        fits.then(|| Self { base, step: self.step * factor, places, ..self })
+    }
+
+    /// Both, with keys that compare like their values.
+    pub fn aligned(both: [Self; 2]) -> Option<[Self; 2]> {
+        let places = both[0].places.max(both[1].places);
+        Some([both[0].with_places(places)?, both[1].with_places(places)?])
+    }
+
+    /// The narrowest encoding that holds the values of both, if they can be [`Self::aligned`] and 64 bits are enough.
     pub fn union(self, other: Self) -> Option<Self> {
-        let base = self.base.min(other.base);
-        let span = u64::try_from(self.max_key().max(other.max_key()).checked_sub(base)?).ok()?;
-        let steps = [self, other].map(|part| if part.max_code == 0 { 0 } else { part.step });
-        let step = gcd(gcd(steps[0], steps[1]), self.base.abs_diff(other.base) as u64).max(1);
-        Some(Self { base, step, max_code: span / step })
+        let both @ [this, other] = Self::aligned([self, other])?;
+        let base = this.base.min(other.base);
+        let span = u64::try_from(this.max_key().max(other.max_key()).checked_sub(base)?).ok()?;
+        let steps = both.map(|part| if part.max_code == 0 { 0 } else { part.step });
+        let step = gcd(gcd(steps[0], steps[1]), this.base.abs_diff(other.base) as u64).max(1);
+        Some(Self { base, step, max_code: span / step, ..this })
     }
 
     pub fn width(&self) -> u32 {
@@ -62,8 +85,9 @@ impl Encoding {
 
     /// This encoding with the codes of `wider` as its keys. `wider` is a union that includes it.
     pub fn within(&self, wider: &Self) -> Self {
-        let base = (self.base - wider.base) as u64 / wider.step;
-        Self { base: base.into(), step: (self.step / wider.step).max(1), max_code: self.max_code }
+        let Self { base, step, max_code, .. } = self.with_places(wider.places).unwrap_or(*self);
+        let base = (base - wider.base) as u64 / wider.step;
+        Self { base: base.into(), step: (step / wider.step).max(1), max_code, places: None }
     }
 }
 
@@ -114,6 +138,13 @@ impl ExactDivisor {
     #[inline(always)]
     pub fn divide(&self, multiple: u64) -> u64 {
         multiple.wrapping_mul(self.inverse).rotate_right(self.shift)
+    }
+
+    /// Divides a multiple, and multiplies the quotient by `factor` in the same multiplication.
+    #[inline(always)]
+    pub fn then_multiplying(self, factor: u64) -> impl Fn(u64) -> u64 + Copy {
+        let factor = factor.wrapping_mul(self.inverse);
+        move |multiple| (multiple >> self.shift).wrapping_mul(factor)
     }
 
     #[inline(always)]

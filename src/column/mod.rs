@@ -4,13 +4,15 @@
 //! value --Codec--> key --Encoding--> code --transpose--> planes
 //! ```
 //!
-//! A *key* is an integer that orders like its value (for strings, a dictionary position).
+//! A *key* is an integer that orders like its value (for strings, a dictionary position). A float's key is
+//! made of its bits or, where it has [`Places`], of its digits.
 
 mod chunk;
 mod codec;
 mod decoder;
 mod dictionary;
 mod encoding;
+mod places;
 mod planes;
 mod segment;
 mod storage;
@@ -19,10 +21,11 @@ mod transpose;
 
 use std::sync::LazyLock;
 
-pub(crate) use codec::{Codec, Layout, codes_of, float_from_key, float_key, keys_of, scalar_key};
+pub(crate) use codec::{Codec, Layout, codes_of, encode, float_from_key, float_key, scalar_key};
 pub(crate) use decoder::{Decoder, array_from_keys};
 pub(crate) use dictionary::has_narrow_keys;
 pub(crate) use encoding::{Encoding, Recoding, low_bits};
+pub(crate) use places::Places;
 pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};
 pub(crate) use segment::{CodedColumn, Column, Lot, SEGMENT_ROWS, Segment};
 pub(crate) use storage::Storage;

@@ -105,7 +105,12 @@ pub(crate) struct Segment {
 }
 
 impl Segment {
-    pub fn new(lots: &[Lot], codecs: &[Option<Codec>]) -> Result<Self, ArrowError> {
+    pub fn new(mut lots: Vec<Lot>, codecs: &[Option<Codec>]) -> Result<Self, ArrowError> {
+        for (column, codec) in codecs.iter().enumerate().filter_map(|(column, codec)| Some((column, codec.as_ref()?))) {
+            let staged = lots.iter_mut().map(|lot| &mut lot.columns[column]);
+            let chunks = staged.filter_map(|part| if let Staged::Chunk(chunk, _) = part { Some(chunk) } else { None });
+            codec.reconcile(chunks.collect())?;
+        }
         let mut rows = 0;
         let batch_ends = lots.iter().map(|lot| {
             rows += lot.rows;
@@ -193,10 +198,7 @@ fn keep_as_arrow(parts: &[&Staged], codec: Option<&Codec>) -> Result<Column, Arr
     for part in parts {
         arrays.push(match (part, codec) {
             (Staged::Arrow(array) | Staged::Chunk(_, Some(array)), _) => Arc::clone(array),
-            (Staged::Chunk(chunk, None), Some(codec)) => {
-                let encoding = chunk.encoding.unwrap_or(Encoding::constant(0));
-                codec.array(&encoding, &chunk.codes(&encoding), chunk.nulls.clone())?
-            }
+            (Staged::Chunk(chunk, None), Some(codec)) => codec.unchunk(chunk)?,
             _ => return Ok(Column::Unloaded),
         });
     }

@@ -8,7 +8,7 @@ use fearless_simd_macros::simd;
 use super::SegmentView;
 use super::gather::{decode_codes, rescale};
 use super::nodes::compute_nodes;
-use crate::column::{LINE_ROWS, LINES_AHEAD, Line, LineCodes, Planes, prefetch};
+use crate::column::{LINE_ROWS, LINES_AHEAD, Line, LineCodes, Planes, float_key, prefetch};
 use crate::program::{Class, Comparison, Computed, KeySet, RankSet};
 
 /// With fewer rows than this left in a line, only theirs are tested.
@@ -164,6 +164,10 @@ pub(super) fn keep_compared<S: Simd>(
                 }
                 if let Some(table) = &operand.table {
                     values.iter_mut().for_each(|value| *value = table[*value as usize].into());
+                }
+                if let Some(places) = operand.places {
+                    let key = |value: u64| float_key(places.double(value.wrapping_add_signed(i64::MIN) as i64));
+                    values.iter_mut().for_each(|value| *value = key(*value).abs_diff(i64::MIN));
                 }
                 if let Some(zero) = comparison.negative_zero {
                     values.iter_mut().for_each(|value| *value += u64::from(*value == zero));

@@ -19,6 +19,7 @@ use crate::column::SEGMENT_ROWS;
 use crate::cpu::MANY_TIES;
 use crate::program::MAX_NESTING;
 
+const ARITHMETIC: &str = include_str!("../../cl/arithmetic.cl");
 const KEYS: &str = include_str!("../../cl/keys.cl");
 
 pub(super) const BUILD_LIMIT: Duration = Duration::from_secs(300);
@@ -133,8 +134,12 @@ impl Kernels {
                 include_str!("../../cl/self_test.cl"),
             ],
         )?;
-        let values =
-            build(info, driver, &["#define VALUE_TESTS\n", KEYS, include_str!("../../cl/values.cl"), APPROXIMATE])?;
+        let floats = if info.floats { "#define FLOATS\n" } else { "" };
+        let values = build(
+            info,
+            driver,
+            &["#define VALUE_TESTS\n", floats, ARITHMETIC, KEYS, include_str!("../../cl/values.cl"), APPROXIMATE],
+        )?;
         let ready = |program: &Program, name, words| {
             warm_up(info, driver, program.kernel(name)?, &vec![Argument::Word(0); words])
         };
@@ -187,12 +192,8 @@ impl Device {
     }
 
     fn start_build(&'static self, runtime: &'static Runtime, kernel: &AggregateKernel) -> Building {
-        const SOURCES: [&str; 4] = [
-            KEYS,
-            include_str!("../../cl/arithmetic.cl"),
-            include_str!("../../cl/totals.cl"),
-            include_str!("../../cl/aggregate.cl"),
-        ];
+        const SOURCES: [&str; 4] =
+            [KEYS, ARITHMETIC, include_str!("../../cl/totals.cl"), include_str!("../../cl/aggregate.cl")];
         let (definitions, constants) = (Arc::clone(&kernel.definitions), kernel.constants.len());
         runtime.kernels.building.fetch_add(1, Ordering::Relaxed);
         let build = move || {

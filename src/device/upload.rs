@@ -8,7 +8,7 @@ use datafusion::common::HashMap;
 use super::{DeviceSpan, Replica};
 use crate::column::low_bits;
 use crate::cpu::MANY_TIES;
-use crate::program::{CodeRange, ColumnFacts, Comparison, KeySet, Members, RankSet, Relaxed, Step, Test, Tie};
+use crate::program::{CodeRange, ColumnFacts, Comparison, KeySet, Members, Operand, RankSet, Relaxed, Step, Test, Tie};
 
 /// The largest class table that a work group keeps in local memory.
 pub(super) const LOCAL_CLASS_WORDS: usize = 4096;
@@ -95,6 +95,7 @@ struct ComparisonDetails {
     sides: [Field; 2],
     keys_at: [u32; 2],
     tables_at: [u32; 2],
+    divisors: [u64; 2],
     negative_zero: u64,
     has_negative_zero: u32,
     equality: u32,
@@ -342,6 +343,10 @@ impl<'a> Upload<'a> {
     }
 
     fn comparison(&mut self, span: &DeviceSpan, comparison: &Comparison, encoded: &mut Encoded) -> Option<Instruction> {
+        let any = |has: fn(&Operand) -> bool| comparison.operands.iter().any(has);
+        if any(|side| side.places.is_some()) && (any(|side| side.keys.is_some()) || !span.replica.device.info.floats) {
+            return None;
+        }
         let mut details = ComparisonDetails {
             negative_zero: comparison.negative_zero.unwrap_or(0),
             has_negative_zero: comparison.negative_zero.is_some().into(),
@@ -356,6 +361,7 @@ impl<'a> Upload<'a> {
             }
             encoded.exact &= field.slack == 0;
             details.sides[side] = field;
+            details.divisors[side] = operand.places.map_or(0, |places| places.divisor().to_bits());
             details.keys_at[side] = operand.keys.as_ref().map_or(0, |keys| self.keys(keys, Some(operand.column), true));
             details.tables_at[side] = operand.table.as_ref().map_or(0, |table| self.table(table));
         }

@@ -22,8 +22,8 @@ use super::filter::Filter;
 use super::operator::{Batches, Plan, counted, debug_by_name, leaf_methods, properties};
 use super::translate::{AggregateCall, Expression, Function, Grouped, Scope, Translated};
 use crate::cpu::Order;
-use crate::program::{Predicate, Totals};
-use crate::table::{Selection, Use, on_pool};
+use crate::program::{Aggregation, Predicate, Totals};
+use crate::table::{Selection, Use, on_pool, on_pool_unless};
 
 /// The keys and aggregates of a query, over the table's columns and those of any that are joined.
 #[derive(Clone)]
@@ -113,19 +113,27 @@ impl BwdAggregateExec {
         Ok(if candidates.is_empty() { selection.clone() } else { self.filter.narrowed(Predicate::any(candidates)) })
     }
 
+    async fn totals(&self, selection: &Selection, program: &Arc<Aggregation>) -> Result<Totals> {
+        let Filter { execution, selection: whole, .. } = &*self.filter;
+        program.columns().for_each(|column| {
+            execution.table.note_use(column, if self.extremes.is_some() { Use::Filtered } else { Use::Computed })
+        });
+        match program.only_counts() {
+            true => execution.count(selection, whole.rows_to_test()).await.map(Totals::of_count),
+            false => execution.aggregate(selection, whole.rows_to_aggregate(), program, Arc::default()).await,
+        }
+    }
+
     async fn run(self, batch_size: usize) -> Result<Batches> {
         let (execution, selection, mut totals) = (&self.filter.execution, self.selection().await?, Vec::new());
-        while let Some(program) = &self.grouped.next_program(&totals) {
-            program.columns().for_each(|column| {
-                execution.table.note_use(column, if self.extremes.is_some() { Use::Filtered } else { Use::Computed })
-            });
-            totals.push(if program.only_counts() {
-                Totals::of_count(execution.count(&selection, self.filter.selection.rows_to_test()).await?)
-            } else {
-                execution
-                    .aggregate(&selection, self.filter.selection.rows_to_aggregate(), program, Arc::default())
-                    .await?
-            });
+        for program in &self.grouped.programs {
+            totals.push(self.totals(&selection, program).await?);
+        }
+        let grouped = Arc::clone(&self.grouped);
+        let is_brief = grouped.programs[0].cells() <= Totals::JOB_CELLS;
+        let (second, mut totals) = on_pool_unless(is_brief, move || Ok((grouped.second_pass(&totals), totals))).await?;
+        if let Some(program) = &second {
+            totals.push(self.totals(&selection, program).await?);
         }
         let (count, threads) = (self.grouped.programs[0].groups, execution.options.threads.max(1));
         let size = (count / (4 * threads)).clamp(Totals::JOB_CELLS, 8 * Totals::JOB_CELLS);

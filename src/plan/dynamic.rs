@@ -8,9 +8,8 @@ use std::sync::{Arc, OnceLock};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeIterator, TreeNodeRecursion};
-use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr};
+use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
 use datafusion::physical_expr::split_conjunction;
-use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPropagation};
 use futures::FutureExt;
@@ -179,11 +178,11 @@ impl DynamicFilter {
         let snapshot = &self.rows.execution.snapshot;
         let current = self.stock().and_then(|filter| filter.current().ok());
         // Sorts and joins treat signed zeros differently from the comparisons that they hand down.
-        let is_float = |column: &Column| snapshot.format.schema.field(column.index()).data_type().is_floating();
+        let is_float = |node: &Expression| Ok(node.data_type(&snapshot.format.schema)?.is_floating());
         let parts = current.iter().flat_map(split_conjunction).filter_map(|part| self.on_table(part));
         let max_strings = LazyCell::new(|| self.rows.expected_rows() / ROWS_PER_STRING);
         let (mut predicates, mut hints) = (Vec::new(), Vec::new());
-        for part in parts.filter(|part| !collect_columns(part).iter().any(is_float)) {
+        for part in parts.filter(|part| matches!(part.exists(is_float), Ok(false))) {
             match translate_filter_on(Scope::of(snapshot), &part, *max_strings) {
                 Ok(predicate) => predicates.push(predicate),
                 Err(why) if self.producer.get() == Some(&Producer::Sort) && !is_volatile(&part) => {

@@ -107,7 +107,7 @@ impl BwdTable {
         let format = Format::new(batches.schema(), turned_off(&bits), vec![true; bits.len()], None);
         let tracker = Tracker::default();
         let (devices, segments) = tokio::try_join!(start_devices(&settings), load_stream(&format, batches, &tracker))?;
-        let table = Self(Arc::new(Shared::new(Snapshot::new(format, segments), settings)?));
+        let table = Self(Arc::new(Shared::new(Snapshot::assemble(&format, segments).await?, settings)?));
         table.place(None, &bits, &devices).await.map(|()| table)
     }
 
@@ -143,7 +143,7 @@ impl BwdTable {
             let tracker = Tracker::new(session.config(), Some(batches.iter().map(RecordBatch::num_rows).sum()));
             let format = Format::new(Arc::clone(&schema), turned_off(&bits), vec![true; bits.len()], Some(&pool));
             let segments = load_stream(&format, stream::iter(batches.into_iter().map(Ok)), &tracker).await?;
-            Ok(Snapshot::new(format, segments))
+            Snapshot::assemble(&format, segments).await
         };
         let (devices, snapshot) = tokio::try_join!(start_devices(&settings), load)?;
         let defaults = schema
@@ -197,8 +197,8 @@ impl BwdTable {
             (None, _) => {
                 let format =
                     Format::new(Arc::clone(&current.format.schema), off, loaded, current.format.pool().as_ref());
-                let segments = reformat(&current.segments, &current.format, &format).await?;
-                self.place(Some(Snapshot::new(format, segments)), &bits, &devices).await
+                let segments = reformat(&current.segments, [&current.format, &format], 1).await?;
+                self.place(Some(Snapshot::assemble(&format, segments).await?), &bits, &devices).await
             }
         }
     }
@@ -246,7 +246,7 @@ impl BwdTable {
         let _turn = self.0.writer.lock().await;
         let current = self.0.table.snapshot();
         if !Arc::ptr_eq(&format, &current.format) {
-            added = reformat(&added, &format, &current.format).await?;
+            added = reformat(&added, [&format, &current.format], 1).await?;
         }
         let rows = added.iter().map(|segment| segment.data.rows).sum();
         self.replace_segments(&current.format, [current.segments.clone(), added].concat()).await.map(|()| rows)
@@ -254,7 +254,7 @@ impl BwdTable {
 
     /// The caller holds the writer's turn.
     pub(super) async fn replace_segments(&self, format: &Arc<Format>, segments: Vec<Arc<StoredSegment>>) -> Result<()> {
-        self.0.table.publish(Snapshot::new(Arc::clone(format), merge_small(format, segments).await?));
+        self.0.table.publish(Snapshot::assemble(format, merge_small(format, segments).await?).await?);
         Ok(())
     }
 

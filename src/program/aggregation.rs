@@ -131,7 +131,7 @@ pub(crate) struct Slot {
     pub condition: Option<usize>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Aggregation {
     pub nodes: Vec<Node>,
     /// For each node, whether it is known to fit 32 bits whatever the query's literals are.

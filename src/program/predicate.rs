@@ -11,6 +11,7 @@ use datafusion::arrow::buffer::ScalarBuffer;
 
 use super::steps::MAX_RANGES;
 use super::{KeySet, Node, NodeId, RankSet};
+use crate::column::Places;
 
 /// The deepest alternation of AND and OR. It sizes a stack in the kernels.
 pub(crate) const MAX_NESTING: usize = 16;
@@ -25,6 +26,15 @@ pub(crate) struct Operand {
     pub keys: Option<Arc<KeySet>>,
     /// Applied last. Strings need it, as their ranks are not in order.
     pub table: Option<ScalarBuffer<u32>>,
+    /// Or else this: a key with these places becomes the key of its double's bits. Both count from `i64::MIN`.
+    pub places: Option<Places>,
+}
+
+impl Operand {
+    /// Maps each rank to `rank * scale + offset`, and no further.
+    pub fn linear(column: usize, scale: u64, offset: u64) -> Self {
+        Self { column, scale, offset, keys: None, table: None, places: None }
+    }
 }
 
 /// `left < right` or `left = right`. It says nothing of NULLs, which are tested beside it.

@@ -6,7 +6,7 @@
 use std::ops::{BitAnd, BitOr, BitXor, Not};
 use std::sync::Arc;
 
-use super::{Approximation, Comparison, Computed, KeySet, Predicate, RankSet};
+use super::{Approximation, Comparison, Computed, KeySet, Operand, Predicate, RankSet};
 use crate::column::{Encoding, low_bits};
 
 /// Up to this many ranges, testing each on the planes beats decoding the codes for a lookup.
@@ -241,8 +241,8 @@ impl Binder<'_> {
             let ranks = &self.facts[operand.column].ranks;
             [ranks.base, ranks.max_key()].map(|rank| rank as u64 * operand.scale + operand.offset)
         });
-        let plain =
-            comparison.negative_zero.is_none() && comparison.operands.iter().all(|operand| operand.table.is_none());
+        let is_linear = |operand: &Operand| operand.table.is_none() && operand.places.is_none();
+        let plain = comparison.negative_zero.is_none() && comparison.operands.iter().all(is_linear);
         if plain && (left[1] < right[0] || right[1] < left[0]) {
             return !comparison.equality && left[1] < right[0];
         }

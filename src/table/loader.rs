@@ -14,6 +14,7 @@ use datafusion::common::{DFSchema, Result, exec_err};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use super::rewrite::SMALL_SEGMENT_ROWS;
 use super::{BatchReader, Format, Origin, StoredSegment, on_pool};
 use crate::column::{Lot, SEGMENT_ROWS, Segment};
 
@@ -23,8 +24,6 @@ const JOB_ROWS: usize = 1 << 17;
 const TINY_BATCH_ROWS: usize = 512;
 /// Narrowed rows that all loaders of a table hold together. Wide rows end their segments early.
 const STAGED_BYTES: usize = 512 << 20;
-/// A segment below this is merged with a neighbour that is not much larger.
-const SMALL_SEGMENT_ROWS: usize = 1 << 19;
 
 pub(crate) struct Loader {
     format: Arc<Format>,
@@ -183,7 +182,7 @@ impl Loader {
             let (lots, origins, format) =
                 (std::mem::take(&mut self.lots), std::mem::take(&mut self.origins), Arc::clone(&self.format));
             self.encoding.push_back(
-                on_pool(move || StoredSegment::new(Segment::new(&lots, &format.codecs)?, origins, &format)).boxed(),
+                on_pool(move || StoredSegment::new(Segment::new(lots, &format.codecs)?, origins, &format)).boxed(),
             );
         }
         // A segment's columns are encoded side by side, so a wide table needs few segments in flight.
@@ -215,43 +214,4 @@ fn join_tiny(batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
     };
     let runs = batches.chunk_by(|a, b| joins(a) && joins(b) && a.schema_ref() == b.schema_ref());
     runs.map(|run| Ok(if let [one] = run { one.clone() } else { concat_batches(run[0].schema_ref(), run)? })).collect()
-}
-
-/// The same rows in another format.
-pub(crate) async fn reformat(
-    segments: &[Arc<StoredSegment>],
-    from: &Arc<Format>,
-    to: &Arc<Format>,
-) -> Result<Vec<Arc<StoredSegment>>> {
-    let mut loader = Loader::new(to, 1);
-    for segment in segments {
-        loader.push_segment(from, segment, |_| true).await?;
-    }
-    loader.finish().await
-}
-
-/// Merges small neighbours, as a binary counter carries, so that a row is rewritten only a few times.
-pub(crate) async fn merge_small(
-    format: &Arc<Format>,
-    segments: Vec<Arc<StoredSegment>>,
-) -> Result<Vec<Arc<StoredSegment>>> {
-    let mut runs: Vec<(usize, Vec<Arc<StoredSegment>>)> = Vec::new();
-    for segment in segments {
-        let (mut rows, mut run) = (segment.data.rows, vec![segment]);
-        let merges = |before: usize, rows: usize| {
-            before + rows <= SEGMENT_ROWS
-                && before.min(rows) < SMALL_SEGMENT_ROWS
-                && before.max(rows) <= (2 * before.min(rows)).max(1 << 12)
-        };
-        while let Some((before, mut earlier)) = runs.pop_if(|(before, _)| merges(*before, rows)) {
-            earlier.append(&mut run);
-            (rows, run) = (rows + before, earlier);
-        }
-        runs.push((rows, run));
-    }
-    let mut merged = Vec::with_capacity(runs.len());
-    for (_, run) in runs {
-        merged.extend(if run.len() == 1 { run } else { reformat(&run, format, format).await? });
-    }
-    Ok(merged)
 }

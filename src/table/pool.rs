@@ -34,7 +34,7 @@ where
 }
 
 /// Does `work` in place if it is so `brief` that waking a thread would take longer, and otherwise on the pool.
-pub(super) async fn on_pool_unless<T: Send + 'static>(
+pub(crate) async fn on_pool_unless<T: Send + 'static>(
     brief: bool,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

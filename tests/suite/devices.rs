@@ -188,7 +188,8 @@ async fn two_devices_share_a_query_and_then_a_table() {
 async fn every_kernel_path_runs() {
     let (context, reference) = (session(on_device()), stock());
     let create = "CREATE TABLE t AS SELECT value * 10368889 % 16777216 AS a, nullif(value * 7654321 % 16777213, 0) AS b, \
-                  value % 3 AS few, value AS many, value * 1099511627791 AS wide, value / 8.0 AS f FROM range(17000)";
+                  value % 3 AS few, value AS many, value * 1099511627791 AS wide, value / 1048576.0 AS f, \
+                  value % 170 / 10000.0 AS digits FROM range(17000)";
     let dimension = "CREATE TABLE d AS SELECT value AS dense, value * 1099511627791 AS sparse, value % 5 AS v \
                      FROM range(0, 17000, 7)";
     for context in [&context, &reference] {
@@ -202,6 +203,7 @@ async fn every_kernel_path_runs() {
         "SELECT many, wide FROM t WHERE a < 100001 ORDER BY many".into(),
         "SELECT bit_xor(many) FROM t WHERE a > 100001".into(),
         format!("SELECT count(*) FROM t WHERE a IN ({}) OR (a < b AND many < 999)", list.join(", ")),
+        "SELECT count(*) FROM t WHERE f < digits AND many < 9999".into(),
         "SELECT few, sum(wide), min(many), max(wide), sum(f), count(b) FROM t WHERE a < 2000001 GROUP BY 1 ORDER BY 1"
             .into(),
         "SELECT sum(many), count(b), sum(few) FILTER (WHERE many > 99) FROM t WHERE a < 2000001".into(),

@@ -6,6 +6,7 @@ mod calendars;
 mod changes;
 mod datafusion_suite;
 mod devices;
+mod doubles;
 mod files;
 mod free_text;
 mod generator;

@@ -227,7 +227,7 @@ impl<'a> Index<'a> {
         };
         let table = Some(self.table(dimension, column, Arc::new(map)).await?);
         let (column, keys) = (self.local(self.link(dimension).key), Arc::clone(&self.indexed(dimension)?.keys));
-        Ok(Operand { column, scale: 1, offset: 0, keys: Some(keys), table })
+        Ok(Operand { keys: Some(keys), table, ..Operand::linear(column, 1, 0) })
     }
 
     /// What `map` makes of the ranks of `column`, by position in the keys of `dimension`, through which it is reached.

@@ -154,7 +154,7 @@ impl Star {
                 columns.enumerate().map(|(index, array)| (format.schema.field(loaded[index]).name(), array, true));
             loader.push(RecordBatch::try_from_iter_with_nullable(named)?, None).await?;
         }
-        let snapshot = Snapshot::new(format, loader.finish().await?);
+        let snapshot = Snapshot::assemble(&format, loader.finish().await?).await?;
         memory.try_grow(snapshot.segments.iter().map(|segment| size_of_val(segment.data.storage.lines())).sum())?;
         Ok(Execution::on_host(snapshot, self.filter.execution.options.threads))
     }

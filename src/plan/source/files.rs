@@ -145,7 +145,7 @@ impl Files {
                 held = versions(&files).cloned().collect();
             }
             if settled {
-                return Ok((Snapshot::new(Arc::clone(format), merge_small(format, segments).await?), held));
+                return Ok((Snapshot::assemble(format, merge_small(format, segments).await?).await?, held));
             }
             files = now;
         }

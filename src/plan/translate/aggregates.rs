@@ -13,11 +13,11 @@ use datafusion::functions_aggregate::{
 use datafusion::logical_expr::{AggregateUDF, EmitTo};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 
-use super::arithmetic::Builder;
+use super::arithmetic::{Builder, position_or_push};
 use super::histogram::Histogram;
 use super::keys::Key;
 use super::measures::{Measure, Reading};
-use super::moments::{Moments, second_pass};
+use super::moments::{FloatMoments, Moments};
 use super::numbers::{Number, Numbers};
 use super::{Expression, Scope, Translated, check_nesting, refuse, translate_filter};
 use crate::program::{Aggregation, Fold, Node, Operator, Predicate, Totals};
@@ -132,6 +132,7 @@ pub(in crate::plan) struct Grouped {
     pub programs: Vec<Arc<Aggregation>>,
     keys: Vec<(Key, usize)>,
     outputs: Vec<(Output, AggregateCall)>,
+    floats: FloatMoments,
 }
 
 impl Grouped {
@@ -146,7 +147,7 @@ impl Grouped {
         let with_keys = numbers.clone();
         numbers.builder.slot(Fold::Count, &Predicate::TRUE);
 
-        let (mut programs, mut outputs) = (Vec::new(), Vec::new());
+        let (mut programs, mut outputs, mut floats) = (Vec::new(), Vec::new(), FloatMoments::default());
         for call @ AggregateCall { stock, arguments, filter, .. } in calls {
             let filter = filter.as_ref().map_or(Ok(Predicate::TRUE), |filter| translate_filter(scope, filter))?;
             let output = match (Function::of(stock.fun())?, &arguments[..], stock.is_distinct()) {
@@ -164,7 +165,10 @@ impl Grouped {
                 (function @ (Function::All | Function::Any), [argument], _) => {
                     Output::Plain(numbers.truth(argument, function == Function::Any, &filter)?)
                 }
-                (Function::Variance, [argument], false) => Output::Variance(numbers.moments(argument, &filter)?),
+                (Function::Variance, [argument], false) => {
+                    let value = numbers.value(argument)?;
+                    Output::Variance(numbers.builder.moments(value, &filter, &mut floats)?)
+                }
                 (function @ (Function::Sum | Function::Avg), [argument], false) => {
                     let value = numbers.value(argument)?;
                     // Sums are kept modulo 2^128, which is stock's own result for narrower types only.
@@ -179,25 +183,18 @@ impl Grouped {
                 }
                 (function, ..) => {
                     let (histogram, program) = Histogram::new(with_keys.clone(), (function, call), filter, rows)?;
-                    programs.push(program);
-                    Output::Histogram(histogram, programs.len())
+                    Output::Histogram(histogram, 1 + position_or_push(&mut programs, program))
                 }
             };
             outputs.push((output, call.clone()));
         }
         programs.insert(0, numbers.finish(rows)?);
-        Ok(Self { programs, keys, outputs })
+        Ok(Self { programs, keys, outputs, floats })
     }
 
-    /// The program to run next, given the totals of those that have run.
-    pub fn next_program(&self, totals: &[Totals]) -> Option<Arc<Aggregation>> {
-        if totals.len() != self.programs.len() {
-            return self.programs.get(totals.len()).cloned();
-        }
-        let outputs = self.outputs.iter().map(|(output, _)| output);
-        let moments =
-            outputs.filter_map(|output| if let Output::Variance(moments) = output { Some(moments) } else { None });
-        second_pass(moments, &self.programs[0], &totals[0]).map(Arc::new)
+    /// One more program, if the totals of the others ask for it. Its own go after them.
+    pub fn second_pass(&self, totals: &[Totals]) -> Option<Arc<Aggregation>> {
+        self.floats.second_pass(&self.programs[0], &totals[0]).map(Arc::new)
     }
 
     /// Those of `candidates` that have rows. Without keys, the one group is there regardless.
@@ -241,8 +238,8 @@ impl Grouped {
                     columns.extend(call.columns(vec![Arc::new(counts), sums])?);
                 }
                 Output::Variance(moments) => {
-                    let last = totals.get(self.programs.len()).unwrap_or(main);
-                    columns.extend(call.columns(moments.state([main, last], groups))?);
+                    let passes = (main, totals.get(self.programs.len()));
+                    columns.extend(call.columns(self.floats.state(moments, passes, groups))?);
                 }
                 Output::Histogram(histogram, program) => {
                     columns.push(histogram.values(stock, (snapshot, &totals[*program]), groups)?);

@@ -33,6 +33,11 @@ impl Int {
         [self.offset.min(far), self.offset.max(far)]
     }
 
+    /// Whether each word stands for another value.
+    pub fn has_distinct_values(&self) -> bool {
+        self.scale != 0 || self.max == 0
+    }
+
     /// `self * factor + addend`.
     pub fn affine(self, factor: i128, addend: i128) -> Translated<Self> {
         let checked = || {
@@ -50,6 +55,14 @@ pub(super) struct Modular {
     pub bounds: Option<[i128; 2]>,
 }
 
+/// Where `item` is in `known`, at whose end it is put if it is new.
+pub(super) fn position_or_push<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
+    known.iter().position(|known| *known == item).unwrap_or_else(|| {
+        known.push(item);
+        known.len() - 1
+    })
+}
+
 #[derive(Clone, Default)]
 pub(super) struct Builder {
     pub program: Aggregation,
@@ -58,11 +71,9 @@ pub(super) struct Builder {
 impl Builder {
     /// `narrow` promises that the word fits 32 bits whatever the query's literals are.
     pub fn node(&mut self, node: Node, narrow: bool) -> NodeId {
-        self.program.nodes.iter().position(|known| *known == node).unwrap_or_else(|| {
-            self.program.nodes.push(node);
-            self.program.narrow.push(narrow);
-            self.program.nodes.len() - 1
-        })
+        let id = position_or_push(&mut self.program.nodes, node);
+        self.program.narrow.resize(self.program.nodes.len(), narrow);
+        id
     }
 
     pub fn constant(&mut self, word: u64) -> NodeId {
@@ -87,6 +98,15 @@ impl Builder {
         self.node(Node::Lookup { input, table: table.into() }, true)
     }
 
+    /// Looks up words in one table if they fit 32 bits, and else in two.
+    pub fn lookup_words(&mut self, input: NodeId, words: &[u64]) -> NodeId {
+        let half = |shift: u32| words.iter().map(|word| (word >> shift) as u32).collect::<ScalarBuffer<u32>>();
+        match words.iter().all(|&word| word <= u32::MAX.into()) {
+            true => self.lookup(input, half(0)),
+            false => self.wide_lookup(input, half(0), half(32)),
+        }
+    }
+
     /// Looks up the two halves of a word.
     pub fn wide_lookup(&mut self, input: NodeId, low: ScalarBuffer<u32>, high: ScalarBuffer<u32>) -> NodeId {
         let (low, high) = (self.lookup(input, low), self.lookup(input, high));
@@ -96,13 +116,7 @@ impl Builder {
 
     /// `None` for a condition that always holds.
     pub fn condition(&mut self, predicate: &Predicate) -> Option<usize> {
-        let conditions = &mut self.program.conditions;
-        (*predicate != Predicate::TRUE).then(|| {
-            conditions.iter().position(|known| known == predicate).unwrap_or_else(|| {
-                conditions.push(predicate.clone());
-                conditions.len() - 1
-            })
-        })
+        (*predicate != Predicate::TRUE).then(|| position_or_push(&mut self.program.conditions, predicate.clone()))
     }
 
     pub fn choose(&mut self, predicate: &Predicate, then: NodeId, otherwise: NodeId, narrow: bool) -> NodeId {
@@ -112,10 +126,7 @@ impl Builder {
 
     pub fn slot(&mut self, fold: Fold, predicate: &Predicate) -> usize {
         let slot = Slot { fold, condition: self.condition(predicate) };
-        self.program.slots.iter().position(|known| *known == slot).unwrap_or_else(|| {
-            self.program.slots.push(slot);
-            self.program.slots.len() - 1
-        })
+        position_or_push(&mut self.program.slots, slot)
     }
 
     /// The node of an integer's word.

@@ -137,7 +137,7 @@ fn edge<'a>(numbers: &mut Numbers<'a>, argument: &Expression, exact: Number, sid
         Number::Int(int) => Number::Int(Int::constant(int.bounds()[usize::from(upper)])),
         Number::Float(float) => {
             let node = numbers.builder.constant(float.bounds[usize::from(upper)].to_bits());
-            Number::Float(Float { node, integer: None, ..float })
+            Number::Float(Float { node, fraction: None, ..float })
         }
     })
 }

@@ -106,12 +106,13 @@ impl Scope<'_> {
             };
             let firsts = array_from_keys(data_type, keys(0), None)?;
             let (lasts, mut results) = (array_from_keys(data_type, keys(length - 1), None)?, None);
-            for call in &calls {
+            for (index, call) in calls.iter().enumerate() {
                 let at_first = self.evaluate(call.expr, column, firsts.clone())?;
                 let spans = keys(0).zip(keys(length - 1)).map(|(first, last)| (last - first) * tick);
+                let is_new_input = calls[..index].iter().all(|earlier| earlier.input != call.input);
                 if at_first.logical_null_count() > 0
                     || at_first != self.evaluate(call.expr, column, lasts.clone())?
-                    || self.clock_jumps(call.input, column, [&firsts, &lasts], spans)?
+                    || (is_new_input && self.clock_jumps(call.input, column, [&firsts, &lasts], spans)?)
                 {
                     continue 'lengths;
                 }

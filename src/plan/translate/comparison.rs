@@ -12,7 +12,7 @@ use datafusion::physical_expr::expressions::{BinaryExpr, InListExpr};
 use super::keys::{Numbering, ordinals};
 use super::monotone::Monotone;
 use super::{Expression, Scope, Translated, literal, refuse};
-use crate::column::{Layout, scalar_key};
+use crate::column::{Encoding, Layout, scalar_key};
 use crate::program::{Comparison, Operand, Predicate};
 
 /// The keys of -0.0 and +0.0, which comparison operators take as equal. IN does not.
@@ -164,24 +164,32 @@ impl Scope<'_> {
         Ok((oriented(operands, operator, test), valid))
     }
 
-    /// Measures both sides' keys from the least of them.
+    /// Measures both sides' keys from the least of them. Doubles without places in common are compared by their bits.
     fn scaled_operands(&self, sides: [&Expression; 2]) -> Translated<([Operand; 2], Option<u64>)> {
         let sides = [Monotone::new(*self, sides[0])?, Monotone::new(*self, sides[1])?];
-        let [Some(left), Some(right)] = sides
-            .each_ref()
-            .map(|side| side.factor.map(|factor| [side.domain.base * factor, side.domain.max_key() * factor]))
-        else {
+        let own = sides.each_ref().map(|side| side.domain);
+        let (domains, is_mixed) = Encoding::aligned(own).map_or((own, true), |aligned| (aligned, false));
+        let ends = |side: usize| {
+            sides[side].factor.map(|factor| [domains[side].base * factor, domains[side].max_key() * factor])
+        };
+        let [Some(left), Some(right)] = [0, 1].map(ends) else {
             return refuse("it compares columns through a cast that rounds or makes floats");
         };
-        let (least, greatest) = (left[0].min(right[0]), left[1].max(right[1]));
+        let [least, greatest] = if is_mixed {
+            [i64::MIN, i64::MAX].map(i128::from)
+        } else {
+            [left[0].min(right[0]), left[1].max(right[1])]
+        };
         if greatest.checked_sub(least).is_none_or(|span| span > u64::MAX.into()) {
             return refuse("its columns span more than 64 bits together");
         }
         let operand = |side: &Monotone, [first, last]: [i128; 2]| {
             let scale = ((last - first) as u64).checked_div(side.domain.max_code).unwrap_or(1);
-            Operand { column: side.column, scale, offset: (first - least) as u64, keys: None, table: None }
+            let places = side.domain.places.filter(|_| is_mixed);
+            Operand { places, ..Operand::linear(side.column, scale, (first - least) as u64) }
         };
-        let has_zeros = sides[0].data_type.is_floating() && least <= ZEROS[0] && ZEROS[1] <= greatest;
+        let has_bits = sides[0].data_type.is_floating() && domains.iter().any(|domain| domain.places.is_none());
+        let has_zeros = has_bits && least <= ZEROS[0] && ZEROS[1] <= greatest;
         Ok(([operand(&sides[0], left), operand(&sides[1], right)], has_zeros.then(|| (ZEROS[0] - least) as u64)))
     }
 
@@ -203,12 +211,7 @@ impl Scope<'_> {
         };
         let (left, right) = (strings(sides[0])?, strings(sides[1])?);
         let tables = common_numbers(&left.1, &right.1, numbering)?;
-        Ok([(left.0, tables.0), (right.0, tables.1)].map(|(column, table)| Operand {
-            column,
-            scale: 1,
-            offset: 0,
-            keys: None,
-            table: Some(table.into()),
-        }))
+        Ok([(left.0, tables.0), (right.0, tables.1)]
+            .map(|(column, table)| Operand { table: Some(table.into()), ..Operand::linear(column, 1, 0) }))
     }
 }

@@ -10,16 +10,16 @@ use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
 use datafusion::physical_expr::GroupsAccumulatorAdapter;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 
-use super::keys::{Digits, Key};
-use super::numbers::Numbers;
+use super::keys::Digits;
+use super::numbers::{Float, Number, Numbers, Value};
 use super::{AggregateCall, Function, Translated, literal, refuse};
 use crate::program::{Aggregation, Fold, Predicate, Totals};
 use crate::table::Snapshot;
 
 /// A histogram this small pays whatever the rows.
 const FEW_CELLS: usize = 1 << 12;
-/// One that outgrows the cache is slower than stock's estimate of distinct values without groups.
-const CACHED_CELLS: usize = 1 << 16;
+/// A larger one outgrows the cache, and is slower than stock's estimate of distinct values without groups.
+const MAX_ESTIMATED_VALUES: usize = 1 << 16;
 
 /// Stock interpolates in steps of one in this many.
 const INTERPOLATION_STEPS: f64 = 1e6;
@@ -28,7 +28,9 @@ const INTERPOLATION_STEPS: f64 = 1e6;
 enum Reading {
     DistinctCount,
     /// Stock's function of the values that occur, each taken once.
-    Once,
+    Distinct,
+    /// The same, where stock only estimates their number.
+    Estimate,
     Median,
     Percentile(f64),
 }
@@ -48,7 +50,8 @@ impl Reading {
         Some(match (function, &arguments[..], stock.is_distinct()) {
             _ if *is_partial => return None,
             (Function::Count, [_], true) => Self::DistinctCount,
-            (Function::Sum | Function::Avg, [_], true) | (Function::ApproxDistinct, [_], _) => Self::Once,
+            (Function::Sum | Function::Avg | Function::ApproxDistinct, [_], true) => Self::Distinct,
+            (Function::ApproxDistinct, [_], false) => Self::Estimate,
             (Function::Median, [_], false) => Self::Median,
             (Function::Percentile, [_, share], false) => {
                 let &ScalarValue::Float64(Some(share @ 0.0..=1.0)) = literal(share)? else { return None };
@@ -59,11 +62,12 @@ impl Reading {
         })
     }
 
-    /// Up to how many cells it beats stock on `rows` rows of `data_type`, unless stock collects distinct values.
+    /// Up to how many cells it beats stock on `rows` rows of `data_type`.
     fn max_cells(self, rows: usize, data_type: &DataType, has_keys: bool) -> usize {
         FEW_CELLS.max(match self {
+            Self::DistinctCount | Self::Distinct => usize::MAX,
             // Strings take stock longer, and would have to be decoded for it.
-            Self::Once if !has_keys => CACHED_CELLS.min(rows / if data_type.is_string() { 16 } else { 64 }),
+            Self::Estimate if !has_keys => MAX_ESTIMATED_VALUES.min(rows / if data_type.is_string() { 16 } else { 64 }),
             _ => rows / 16,
         })
     }
@@ -81,19 +85,20 @@ impl Histogram {
             return refuse(format!("{} is not computed on codes", call.stock.name()));
         };
         let (argument, has_keys) = (&call.arguments[0], numbers.builder.program.group.is_some());
+        let data_type = numbers.scope.data_type(argument)?;
         let key = match reading {
-            Reading::DistinctCount | Reading::Once => numbers.key(argument)?,
-            Reading::Median | Reading::Percentile(_) => {
-                let (int, valid, data_type) = numbers.before_cast_to_double(argument)?;
-                if int.scale < 0 {
-                    return refuse("it takes a percentile of negated values");
+            Reading::DistinctCount | Reading::Distinct | Reading::Estimate => numbers.key(argument)?,
+            Reading::Median | Reading::Percentile(_) => match numbers.value(argument)? {
+                Value { number: Number::Float(Float { fraction: None, .. }), .. } => {
+                    return refuse("it takes a percentile of floats with many decimal places");
                 }
-                let digits = Digits::Integers { data_type, int };
-                Key { node: numbers.builder.raw(int), max: int.max, valid, digits }
-            }
+                value => Some(numbers.builder.ordered_key(value, data_type.clone()))
+                    .filter(|key| !key.digits.descend())
+                    .map_or_else(|| refuse("it takes a percentile of negated values"), Ok)?,
+            },
         };
-        let (radix, data_type) = (numbers.builder.group_by(&key)?, numbers.scope.data_type(argument)?);
-        if !call.stock.is_distinct() && numbers.builder.program.groups > reading.max_cells(rows, &data_type, has_keys) {
+        let radix = numbers.builder.group_by(&key)?;
+        if numbers.builder.program.groups > reading.max_cells(rows, &data_type, has_keys) {
             return refuse(format!("{} has too many possible values for its rows", call.stock.name()));
         }
         numbers.builder.slot(Fold::Count, &filter.and(key.valid));
@@ -130,36 +135,54 @@ impl Histogram {
         (snapshot, totals): (&Snapshot, &Totals),
         groups: &[usize],
     ) -> Result<ArrayRef> {
-        let values = |digits: &[_]| Result::<_>::Ok(cast(&self.digits.values(snapshot, digits)?, &self.data_type)?);
-        let (mut digits, mut owners) = (Vec::new(), Vec::new());
         match self.reading {
             Reading::DistinctCount => {
                 let counts = groups.iter().map(|&group| self.occurring(totals, group).count() as i64);
-                return Ok(Arc::new(Int64Array::from_iter_values(counts)));
+                Ok(Arc::new(Int64Array::from_iter_values(counts)))
             }
-            Reading::Percentile(share) => {
-                let found: Vec<_> = groups.iter().map(|&group| self.around(totals, group, share)).collect();
-                digits.extend(found.iter().flat_map(|found| [0, 1].map(|side| Some(found.as_ref()?.0[side]))));
-                let ends = values(&digits)?;
-                let (ends, _) = ends.as_primitive::<Float64Type>().values().as_chunks();
-                let between = |(found, &[lower, upper]): (&Option<(_, f64)>, &[f64; 2])| {
-                    let weight = (found.as_ref()?.1 * INTERPOLATION_STEPS).floor() / INTERPOLATION_STEPS;
-                    Some(lower + (upper - lower) * weight)
-                };
-                return Ok(Arc::new(found.iter().zip(ends).map(between).collect::<Float64Array>()));
+            Reading::Distinct | Reading::Estimate => {
+                self.finish_by(stock, snapshot, groups.iter().map(|&group| self.occurring(totals, group)))
             }
-            Reading::Once | Reading::Median => {}
+            Reading::Median => {
+                let middle = |(digits, beyond): ([u64; 2], f64)| digits.into_iter().take(1 + usize::from(beyond > 0.0));
+                let middles = groups.iter().map(|&group| self.around(totals, group, 0.5).into_iter().flat_map(middle));
+                self.finish_by(stock, snapshot, middles)
+            }
+            Reading::Percentile(share) => self
+                .interpolate(snapshot, &Vec::from_iter(groups.iter().map(|&group| self.around(totals, group, share)))),
         }
-        for (owner, &group) in groups.iter().enumerate() {
-            if matches!(self.reading, Reading::Once) {
-                digits.extend(self.occurring(totals, group).map(Some));
-            } else if let Some((middle, beyond)) = self.around(totals, group, 0.5) {
-                digits.extend(middle.into_iter().take(if beyond > 0.0 { 2 } else { 1 }).map(Some));
-            }
+    }
+
+    fn decode(&self, snapshot: &Snapshot, digits: &[Option<u64>]) -> Result<ArrayRef> {
+        Ok(cast(&self.digits.values(snapshot, digits)?, &self.data_type)?)
+    }
+
+    /// A value between the two that [`Self::around`] has found, for each group.
+    fn interpolate(&self, snapshot: &Snapshot, found: &[Option<([u64; 2], f64)>]) -> Result<ArrayRef> {
+        let digits = found.iter().flat_map(|found| [0, 1].map(|side| Some(found.as_ref()?.0[side])));
+        let ends = self.decode(snapshot, &Vec::from_iter(digits))?;
+        let (ends, _) = ends.as_primitive::<Float64Type>().values().as_chunks();
+        let between = |(found, &[lower, upper]): (&Option<(_, f64)>, &[f64; 2])| {
+            let weight = (found.as_ref()?.1 * INTERPOLATION_STEPS).floor() / INTERPOLATION_STEPS;
+            Some(lower + (upper - lower) * weight)
+        };
+        Ok(Arc::new(found.iter().zip(ends).map(between).collect::<Float64Array>()))
+    }
+
+    /// What `stock` makes of the values of some digits, for each group.
+    fn finish_by(
+        &self,
+        stock: &Arc<AggregateFunctionExpr>,
+        snapshot: &Snapshot,
+        groups: impl ExactSizeIterator<Item = impl Iterator<Item = u64>>,
+    ) -> Result<ArrayRef> {
+        let (mut digits, mut owners, count) = (Vec::new(), Vec::new(), groups.len());
+        for (owner, group) in groups.enumerate() {
+            digits.extend(group.map(Some));
             owners.resize(digits.len(), owner);
         }
         let mut accumulator = self.accumulator(stock)?;
-        accumulator.update_batch(&[values(&digits)?], &owners, None, groups.len())?;
+        accumulator.update_batch(&[self.decode(snapshot, &digits)?], &owners, None, count)?;
         accumulator.evaluate(EmitTo::All)
     }
 

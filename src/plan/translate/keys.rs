@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, UInt16Array, UInt32Array};
+use datafusion::arrow::array::{Array, ArrayRef, Float64Array, UInt16Array, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::row::{RowConverter, SortField};
 use datafusion::common::{HashMap, Result};
 
-use super::arithmetic::Int;
+use super::arithmetic::{Builder, Int};
 use super::calendar::Stretches;
 use super::casts::cast_input;
-use super::numbers::{Number, Numbers, Value};
+use super::numbers::{Float, Fraction, Number, Numbers, Value};
 use super::{Expression, FEW_VALUES, JoinedColumn, MAX_RENUMBERED_RANKS, Translated, column_of, refuse};
-use crate::column::{Layout, array_from_keys, keys_of};
-use crate::program::{NodeId, Predicate};
+use crate::column::{Layout, Places, array_from_keys, encode};
+use crate::program::{NodeId, Operator, Predicate};
 use crate::table::Snapshot;
 
 /// Evaluating a function on this many values is always cheap, and on more only beside a large table.
@@ -68,11 +68,17 @@ fn places(permutation: impl ExactSizeIterator<Item = u32>) -> Vec<u32> {
 pub(super) enum Digits {
     Ranks { column: usize },
     Integers { data_type: DataType, int: Int },
+    Doubles(Fraction),
     Listed(ArrayRef),
     Strings { by_rank: ArrayRef, ranks: Arc<[u16]> },
 }
 
 impl Digits {
+    /// Whether greater digits stand for lesser values, where they are in any order.
+    pub fn descend(&self) -> bool {
+        matches!(self, Self::Integers { int, .. } | Self::Doubles(Fraction { int, .. }) if int.scale < 0)
+    }
+
     /// Lets the digit of NULL, which is the least, stand for the least real value.
     pub fn forget_null(&mut self) {
         if let Self::Listed(values) = self
@@ -98,6 +104,10 @@ impl Digits {
                 let ranks: UInt16Array = digits.iter().map(|digit| digit.map(|digit| ranks[digit as usize])).collect();
                 Ok(take(by_rank, &ranks, None)?)
             }
+            Self::Doubles(Fraction { int, divisor }) => {
+                let double = |digit: u64| (int.offset + int.scale * i128::from(digit)) as f64 / divisor;
+                Ok(Arc::new(digits.iter().map(|digit| digit.map(double)).collect::<Float64Array>()))
+            }
             Self::Integers { data_type, int } => {
                 let keys = digits.iter().map(|digit| int.offset + int.scale * i128::from(digit.unwrap_or(0)));
                 Ok(array_from_keys(
@@ -119,6 +129,24 @@ pub(super) struct Key {
     pub digits: Digits,
 }
 
+impl Builder {
+    /// Numbers the values of a number of `data_type` in their order, or in its reverse.
+    pub fn ordered_key(&mut self, Value { number, valid }: Value, data_type: DataType) -> Key {
+        let (int, digits) = match number {
+            Number::Float(Float { fraction: Some(fraction), .. }) => (fraction.int, Digits::Doubles(fraction)),
+            Number::Int(int) | Number::Float(Float { keys: Some(int), .. }) => {
+                (int, Digits::Integers { data_type, int })
+            }
+            Number::Float(Float { node, .. }) => {
+                let key = self.apply(Operator::FloatToKey, node, node);
+                let int = self.wrapped(key, [i64::MIN.into(), i64::MAX.into()]);
+                (int, Digits::Integers { data_type: DataType::Float64, int })
+            }
+        };
+        Key { node: self.raw(int), max: int.max, valid, digits }
+    }
+}
+
 /// A function's results, and the node that picks each row's.
 struct Table {
     index: NodeId,
@@ -130,10 +158,11 @@ impl Numbers<'_> {
     /// Numbers the values of `expr` in any order.
     pub fn key(&mut self, expr: &Expression) -> Translated<Key> {
         let data_type = self.scope.data_type(expr)?;
-        if data_type.is_floating() || data_type.is_nested() {
+        if data_type.is_floating() {
+            return self.double_key(expr);
+        } else if data_type.is_nested() {
             return refuse(format!("keys of type {data_type} are not grouped on codes"));
-        }
-        if let Some(column) = column_of(expr) {
+        } else if let Some(column) = column_of(expr) {
             let (rank, valid) = (self.rank(column)?, self.scope.not_null(column));
             let key = Key { node: self.builder.raw(rank), max: rank.max, valid, digits: Digits::Ranks { column } };
             return match self.scope.joined_column(column) {
@@ -147,14 +176,22 @@ impl Numbers<'_> {
         }
         // A table comes first, since it numbers only the values that occur.
         self.tabulated_key(expr, Numbering::Any).or_else(|refusal| match self.value(expr) {
-            Ok(Value { number: Number::Int(int), valid }) if int.scale != 0 || int.max == 0 => Ok(Key {
-                node: self.builder.raw(int),
-                max: int.max,
-                valid,
-                digits: Digits::Integers { data_type, int },
-            }),
+            Ok(value @ Value { number: Number::Int(int), .. }) if int.has_distinct_values() => {
+                Ok(self.builder.ordered_key(value, data_type))
+            }
             _ => Err(refusal),
         })
+    }
+
+    /// Only doubles with decimal places are keys: none is NaN or -0.0, and each has one digit.
+    fn double_key(&mut self, expr: &Expression) -> Translated<Key> {
+        let is_key = |value: &Value| {
+            matches!(value.number, Number::Float(Float { fraction: Some(Fraction { int, .. }), .. })
+                if int.has_distinct_values() && int.bounds().iter().all(|key| key.abs() < Places::KEY_LIMIT.into()))
+        };
+        let value = self.value(expr).ok().filter(is_key).or_else(|| self.look_up(expr).ok().filter(is_key));
+        let Some(value) = value else { return refuse("only doubles with few decimal places are grouped on codes") };
+        Ok(self.builder.ordered_key(value, DataType::Float64))
     }
 
     /// Numbers just the ranks that a joined column's rows have, which its table's filter may have made few.
@@ -215,25 +252,16 @@ impl Numbers<'_> {
         self.table(expr, Numbering::Any).map(|table| table.valid)
     }
 
-    /// An integer function of one column.
+    /// A function of one column, whose results are coded like a column of their own.
     pub(super) fn look_up(&mut self, expr: &Expression) -> Translated<Value> {
-        if !matches!(
-            Layout::of(&self.scope.data_type(expr)?),
-            Some(Layout::Signed(_) | Layout::Unsigned(_) | Layout::Boolean)
-        ) {
-            return refuse("it is no integer");
-        }
+        let Some(layout) = Layout::of(&self.scope.data_type(expr)?).filter(|&layout| layout != Layout::Text) else {
+            return refuse("it is no number");
+        };
         let Table { index, results, valid } = self.table(expr, Numbering::Any)?;
-        let Some(keys) = keys_of(&results) else { return refuse("it has a decimal of more than 128 bits") };
-        let least = keys.iter().flatten().min().copied().unwrap_or(0);
-        let words: Option<Vec<u32>> =
-            keys.iter().map(|key| key.unwrap_or(least).checked_sub(least)?.try_into().ok()).collect();
-        let Some(words) = words else { return refuse("its values span more than 32 bits") };
-        let max = words.iter().copied().max().unwrap_or(0).into();
-        Ok(Value {
-            number: Number::Int(Int { node: Some(self.builder.lookup(index, words)), max, scale: 1, offset: least }),
-            valid,
-        })
+        let Some((encoding, codes)) = encode(&results) else { return refuse("its values span more than 64 bits") };
+        let node = self.builder.lookup_words(index, &codes);
+        let code = Int { node: Some(node), max: encoding.max_code, scale: 1, offset: 0 };
+        Ok(Value { number: self.decoded(code, &encoding, layout)?, valid })
     }
 
     fn table(&mut self, expr: &Expression, numbering: Numbering) -> Translated<Table> {

@@ -9,12 +9,11 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Result;
 use datafusion::physical_expr::expressions::{Column, NotExpr};
 
-use super::arithmetic::Int;
-use super::keys::{Digits, Key};
-use super::numbers::{Float, Number, Numbers, Value};
+use super::keys::Digits;
+use super::numbers::{Float, Fraction, Number, Numbers, Value};
 use super::{Expression, Translated, literal, refuse, translate_filter};
 use crate::column::{Layout, array_from_keys};
-use crate::program::{Fold, Operator, Predicate, Totals};
+use crate::program::{Fold, Predicate, Totals};
 use crate::table::Snapshot;
 
 /// Reads one value for each group out of the totals.
@@ -30,7 +29,7 @@ pub(super) enum Reading {
     Count,
     Sum {
         slot: usize,
-        int: Int,
+        fraction: Fraction,
     },
     FloatSum {
         slot: usize,
@@ -53,7 +52,7 @@ pub(super) enum Reading {
 impl Measure {
     /// An integer sum, modulo 2^128.
     pub fn sum(&self, totals: &Totals, group: usize) -> i128 {
-        let Reading::Sum { slot, int } = self.reading else { return 0 };
+        let Reading::Sum { slot, fraction: Fraction { int, .. } } = self.reading else { return 0 };
         int.offset
             .wrapping_mul(totals.get(group, self.count) as i128)
             .wrapping_add(int.scale.wrapping_mul(totals.get(group, slot) as i128))
@@ -62,7 +61,8 @@ impl Measure {
     pub fn float_sum(&self, totals: &Totals, group: usize) -> f64 {
         match self.reading {
             Reading::FloatSum { slot } => f64::from_bits(totals.get(group, slot) as u64),
-            _ => self.sum(totals, group) as f64,
+            Reading::Sum { fraction, .. } => self.sum(totals, group) as f64 / fraction.divisor,
+            _ => 0.0,
         }
     }
 
@@ -118,10 +118,13 @@ impl Numbers<'_> {
     pub fn sum(&mut self, Value { number, valid }: Value, rows: &Predicate) -> Measure {
         let rows = rows.clone().and(valid);
         let count = self.builder.slot(Fold::Count, &rows);
+        let mut exactly = |fraction: Fraction| {
+            let slot = fraction.int.node.map_or(count, |node| self.builder.slot(Fold::Sum(node), &rows));
+            Reading::Sum { slot, fraction }
+        };
         let reading = match number {
-            Number::Int(int) | Number::Float(Float { integer: Some(int), .. }) => {
-                Reading::Sum { slot: int.node.map_or(count, |node| self.builder.slot(Fold::Sum(node), &rows)), int }
-            }
+            Number::Int(int) => exactly(Fraction { int, divisor: 1.0 }),
+            Number::Float(Float { fraction: Some(fraction), .. }) => exactly(fraction),
             Number::Float(float) => Reading::FloatSum { slot: self.builder.slot(Fold::FloatSum(float.node), &rows) },
         };
         Measure { count, reading }
@@ -144,28 +147,18 @@ impl Numbers<'_> {
         rows: &Predicate,
         grouped: bool,
     ) -> Translated<Measure> {
-        let mut data_type = self.scope.data_type(expr)?;
-        let (key, descending) = if Layout::of(&data_type) == Some(Layout::Text) {
-            (self.string_key(expr)?, false)
+        let data_type = self.scope.data_type(expr)?;
+        let key = if Layout::of(&data_type) == Some(Layout::Text) {
+            self.string_key(expr)?
         } else {
-            let Value { number, valid } = self.value(expr)?;
-            let int = match number {
-                Number::Int(int) => int,
-                Number::Float(float) if !float.bounds[0].is_finite() && (grouped || float.keys.is_none()) => {
-                    return refuse("it orders floats that may be infinite or NaN");
-                }
-                Number::Float(float) => float.keys.unwrap_or_else(|| {
-                    data_type = DataType::Float64;
-                    let key = self.builder.apply(Operator::FloatToKey, float.node, float.node);
-                    self.builder.wrapped(key, [i64::MIN.into(), i64::MAX.into()])
-                }),
-            };
-            (
-                Key { node: self.builder.raw(int), max: int.max, valid, digits: Digits::Integers { data_type, int } },
-                int.scale < 0,
-            )
+            let value = self.value(expr)?;
+            if matches!(value.number, Number::Float(float) if !float.bounds[0].is_finite() && (grouped || float.keys.is_none()))
+            {
+                return refuse("it orders floats that may be infinite or NaN");
+            }
+            self.builder.ordered_key(value, data_type)
         };
-        let (rows, mirrored) = (rows.clone().and(key.valid), greatest == descending);
+        let (rows, mirrored) = (rows.clone().and(key.valid), greatest == key.digits.descend());
         let node = if mirrored {
             self.builder.affine(key.node, u64::MAX, key.max, self.builder.program.narrow[key.node])
         } else {

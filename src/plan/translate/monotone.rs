@@ -150,7 +150,7 @@ impl<'a> Monotone<'a> {
         }
         let Some(column) = column_of(expr) else { return refuse("it is no comparison of a column") };
         let (domain, data_type) = (scope.domain(column)?, scope.schema().field(column).data_type().clone());
-        let ends = [domain.base, domain.max_key()];
+        let ends = [domain.base, domain.max_key()].map(|key| domain.places.map_or(key, |places| places.float_key(key)));
         let plain = Self {
             scope,
             expr,
@@ -232,7 +232,8 @@ impl<'a> Monotone<'a> {
             let ceiling = |key: i128| key.div_euclid(factor) + i128::from(key.rem_euclid(factor) != 0);
             let ranks = ranges
                 .iter()
-                .filter_map(|&[first, last]| self.domain.codes_between(ceiling(first), last.div_euclid(factor)));
+                .map(|&range| self.domain.places.map_or(range, |places| places.keys_between(range)))
+                .filter_map(|[first, last]| self.domain.codes_between(ceiling(first), last.div_euclid(factor)));
             return Ok(ranks.map(Into::into).collect());
         }
         if self.has_functions && ranges.len() > FEW_RANGES.max(self.scope.snapshot.rows / ROWS_PER_RANGE) {

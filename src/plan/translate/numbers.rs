@@ -15,11 +15,18 @@ use super::arithmetic::{Builder, Int, Modular};
 use super::casts::{Effect, cast_input, decimal_scale, effect};
 use super::monotone::Monotone;
 use super::{Expression, Scope, Translated, column_of, exact_key, literal, refuse, translate_filter};
-use crate::column::{Layout, float_from_key, scalar_key};
+use crate::column::{Encoding, Layout, float_from_key, scalar_key};
 use crate::program::{Node, NodeId, Operator, Predicate};
 
 const MAX_NODES: usize = 512;
 const MAX_DEPTH: usize = 48;
+
+/// An integer over a power of ten.
+#[derive(Clone, Copy)]
+pub(super) struct Fraction {
+    pub int: Int,
+    pub divisor: f64,
+}
 
 /// A float, computed as a double.
 #[derive(Clone, Copy)]
@@ -27,9 +34,9 @@ pub(super) struct Float {
     pub node: NodeId,
     /// Infinite where a value may be infinite or NaN.
     pub bounds: [f64; 2],
-    /// The integer that it was cast from, which sums exactly.
-    pub integer: Option<Int>,
-    /// Its keys, where it is a column.
+    /// What it was rounded from, which sums exactly.
+    pub fraction: Option<Fraction>,
+    /// The keys of its bits, where it is decoded from those.
     pub keys: Option<Int>,
 }
 
@@ -39,7 +46,7 @@ impl Float {
         Self {
             node,
             bounds: if finite { [least, greatest] } else { [f64::NEG_INFINITY, f64::INFINITY] },
-            integer: None,
+            fraction: None,
             keys: None,
         }
     }
@@ -112,17 +119,6 @@ impl<'a> Numbers<'a> {
         value
     }
 
-    /// An integer or decimal that `expr` is, or casts to a double; the rows where it is not NULL; and its type.
-    pub fn before_cast_to_double(&mut self, expr: &Expression) -> Translated<(Int, Predicate, DataType)> {
-        let is_double = self.scope.data_type(expr)? == DataType::Float64;
-        let input = cast_input(expr).filter(|_| is_double).unwrap_or(expr);
-        let data_type = self.scope.data_type(input)?;
-        match decimal_scale(&data_type).map(|_| self.value(input)).transpose()? {
-            Some(Value { number: Number::Int(int), valid }) => Ok((int, valid, data_type)),
-            _ => refuse("only integers and decimals have their percentiles computed on codes"),
-        }
-    }
-
     /// Fails where only approximations may be read, and they do not tell the column's value.
     pub fn require_whole(&self, column: usize) -> Translated<()> {
         if self.side.is_some_and(|side| side.slack[column] > 0) { refuse("it needs residual bits") } else { Ok(()) }
@@ -155,9 +151,9 @@ impl<'a> Numbers<'a> {
         let layout = Layout::of(&data_type).filter(|layout| *layout != Layout::Text);
         let Some(layout) = layout else { return refuse(format!("there is no arithmetic on {data_type}")) };
         if let Some(column) = column_of(expr) {
-            let domain = self.scope.domain(column)?;
-            let keys = self.rank(column)?.affine(domain.step.into(), domain.base)?;
-            Ok(Value { number: self.number_of_keys(keys, layout), valid: self.scope.not_null(column) })
+            let rank = self.rank(column)?;
+            let number = self.decoded(rank, &self.scope.domain(column)?, layout)?;
+            Ok(Value { number, valid: self.scope.not_null(column) })
         } else if let Some(value) = literal(expr) {
             exact_key(value).map(|_| self.constant(value, layout))
         } else if let Some(input) = cast_input(expr) {
@@ -212,6 +208,17 @@ impl<'a> Numbers<'a> {
                 self.builder.exact(Modular { word, bounds: Some([0, reach]) }).map(Number::Int)
             }
         }
+    }
+
+    /// The number that `code` stands for.
+    pub fn decoded(&mut self, code: Int, encoding: &Encoding, layout: Layout) -> Translated<Number> {
+        let int = code.affine(encoding.step.into(), encoding.base)?;
+        Ok(match encoding.places {
+            Some(places) => Number::Float(
+                self.nearest_double(Operator::FloatFromSigned, Fraction { int, divisor: places.divisor() }),
+            ),
+            None => self.number_of_keys(int, layout),
+        })
     }
 
     fn number_of_keys(&mut self, keys: Int, layout: Layout) -> Number {
@@ -285,20 +292,19 @@ impl<'a> Numbers<'a> {
             () if fits(Some(bounds), storage_range(&DataType::UInt64)) => Operator::FloatFromUnsigned,
             () => return None,
         };
-        let word = self.builder.word(int, 0);
-        let mut float = Float {
-            integer: Some(int),
-            ..Float::new(self.builder.apply(operator, word, word), bounds.map(|key| key as f64))
-        };
-        if scale != 0 {
-            let divisor = 10f64.powi(scale.into());
-            let node = self.builder.constant(divisor.to_bits());
-            float = Float::new(
-                self.builder.apply(Operator::FloatDivide, float.node, node),
-                float.bounds.map(|bound| bound / divisor),
-            );
-        }
+        let float = self.nearest_double(operator, Fraction { int, divisor: 10f64.powi(scale.into()) });
         Some(Number::Float(self.round_to(float, to)))
+    }
+
+    /// `conversion` makes a double of the fraction's integer.
+    fn nearest_double(&mut self, conversion: Operator, fraction @ Fraction { int, divisor }: Fraction) -> Float {
+        let word = self.builder.word(int, 0);
+        let mut node = self.builder.apply(conversion, word, word);
+        if divisor != 1.0 {
+            let divisor = self.builder.constant(divisor.to_bits());
+            node = self.builder.apply(Operator::FloatDivide, node, divisor);
+        }
+        Float { fraction: Some(fraction), ..Float::new(node, int.bounds().map(|key| key as f64 / divisor)) }
     }
 
     fn round_to(&mut self, float: Float, data_type: &DataType) -> Float {

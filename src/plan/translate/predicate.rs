@@ -79,7 +79,12 @@ impl Logic<'_> {
             true => self.by_dictionary(expr, column, truth),
             false => self.by_calendar(expr, column, truth, limit),
         };
-        self.scope.only_column(expr).and_then(|column| tabulate(column).ok()).map_or(predicate, Ok)
+        let column = self.scope.only_column(expr).filter(|&column| !self.is_always_tabulated(column));
+        column.and_then(|column| tabulate(column).ok()).map_or(predicate, Ok)
+    }
+
+    fn is_always_tabulated(&self, column: usize) -> bool {
+        matches!(self.scope.layout(column), Some(Layout::Text | Layout::Boolean))
     }
 
     /// The rows where `expr` is `truth`.
@@ -105,7 +110,7 @@ impl Logic<'_> {
         } else if let Some(value) = literal(expr) {
             return Ok(Predicate::constant(*value == ScalarValue::Boolean(Some(truth))));
         } else if let Some(column) = self.scope.only_column(expr)
-            && matches!(self.scope.layout(column), Some(Layout::Text | Layout::Boolean))
+            && self.is_always_tabulated(column)
         {
             return self.by_search(expr, truth).map_or_else(|| self.by_dictionary(expr, column, truth), Ok);
         }

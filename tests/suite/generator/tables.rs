@@ -101,11 +101,13 @@ fn keys(rng: &mut StdRng, (min, max): (i128, i128), rows: usize) -> Vec<i128> {
 
 fn floats(rng: &mut StdRng, rows: usize) -> Vec<f64> {
     let odd = [0.0, -0.0, f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1e-42, 1.5, -1.5];
-    let (odd, shape) = (&odd[..[0, 0, 2, odd.len()][rng.random_range(0..4)]], rng.random_range(0..3));
+    let (odd, shape) = (&odd[..[0, 0, 2, odd.len()][rng.random_range(0..4)]], rng.random_range(0..5));
+    let (greatest, divisor) = (10i64.pow(rng.random_range(1..16)), 10f64.powi(rng.random_range(0..5)));
     let float = |_| match odd.choose(rng) {
         Some(odd) if rng.random_bool(0.1) => *odd,
         _ if shape == 0 => f64::from(rng.random_range(-20..20)) / 4.0,
         _ if shape == 1 => 1013.0 + rng.random::<f64>(),
+        _ if shape > 2 => rng.random_range(-greatest / 8..greatest) as f64 / divisor,
         _ => (rng.random::<f64>() * 30.0 - 10.0).exp(),
     };
     (0..rows).map(float).collect()
