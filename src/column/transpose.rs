@@ -174,6 +174,31 @@ fn unzip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
     deal::<S, COUNT, true>(simd, rows)
 }
 
+/// Each row's byte, from the planes of its eight bits, the lowest first.
+#[inline(always)]
+fn bytes_of_bits<S: Simd>(simd: S, bits: Eight<S>) -> Eight<S> {
+    #[cfg(target_arch = "x86_64")]
+    if let fearless_simd::Level::Avx512(avx512) = simd.level() {
+        let matrices = zip::<S, 8>(simd, eight!(|bit| bits[7 - bit]));
+        return eight!(|index| load(simd, &transpose_words_avx512(avx512, matrices[index].as_slice()), 0));
+    }
+    zip::<S, 8>(simd, transpose_bits::<S>(bits))
+}
+
+#[cfg(target_arch = "x86_64")]
+fearless_simd::kernel!(
+    /// Transposes each 8 x 8 bit matrix of eight bytes, the last row first, as its product with the identity.
+    #[inline(always)]
+    fn transpose_words_avx512(simd: Avx512, matrices: &[u8]) -> [u8; 64] {
+        use std::arch::x86_64::{_mm512_gf2p8affine_epi64_epi8, _mm512_set1_epi64};
+
+        use fearless_simd::u8x64;
+        let identity = _mm512_set1_epi64(0x8040_2010_0804_0201u64.cast_signed());
+        let matrices = u8x64::from_slice(simd, matrices).into();
+        u8x64::simd_from(simd, _mm512_gf2p8affine_epi64_epi8::<0>(identity, matrices)).into()
+    }
+);
+
 /// Makes codes of `SIZE` bytes from their lowest `used` bytes.
 #[inline(always)]
 fn join_bytes<S: Simd, const SIZE: usize>(simd: S, room: &mut LineCodes, used: usize) {
@@ -230,7 +255,7 @@ pub(crate) fn decode_line<S: Simd>(simd: S, planes: &[Line], stride: usize, line
         });
         for part in 0..size_of::<Line>() / Vector::<S>::LEN {
             let bits = eight!(|bit| load(simd, bytemuck::bytes_of(lines[bit]), part));
-            let rows = zip::<S, 8>(simd, transpose_bits::<S>(bits));
+            let rows = bytes_of_bits(simd, bits);
             eight!(|index| store::<S>(rows[index], bytes, 8 * part + index));
         }
     }

@@ -61,7 +61,7 @@ async fn later_rows_may_have_more_places_or_none() {
         assert_eq!((width(&device, "price").await < 32, width(&device, "stars").await), (is_narrow, 6), "{added}");
         let found = run(&device, everything).await;
         assert_eq!((found.text(), found.metric("device_rows")), (text(&stock, everything).await, 200_001), "{added}");
-        let some = "SELECT * FROM t WHERE id % 997 = 600 ORDER BY id";
+        let some = "SELECT * FROM t WHERE id < 50 OR id > 199950 ORDER BY id";
         assert_eq!(text(&device, some).await, text(&stock, some).await, "{added}");
     }
 }
