@@ -18,6 +18,11 @@ INLINE ulong float_add(ulong a, ulong b) { return as_ulong(as_double(a) + as_dou
 INLINE ulong float_subtract(ulong a, ulong b) { return as_ulong(as_double(a) - as_double(b)); }
 INLINE ulong float_multiply(ulong a, ulong b) { return as_ulong(as_double(a) * as_double(b)); }
 INLINE ulong float_divide(ulong a, ulong b) { return as_ulong(as_double(a) / as_double(b)); }
+INLINE ulong float_sqrt(ulong a, ulong unused) { return as_ulong(sqrt(as_double(a))); }
+INLINE ulong float_floor(ulong a, ulong unused) { return as_ulong(floor(as_double(a))); }
+INLINE ulong float_ceil(ulong a, ulong unused) { return as_ulong(ceil(as_double(a))); }
+INLINE ulong float_round(ulong a, ulong unused) { return as_ulong(round(as_double(a))); }
+INLINE ulong float_to_signed(ulong a, ulong unused) { return (long)as_double(a); }
 INLINE ulong float_from_signed(ulong a, ulong unused) { return as_ulong((double)(long)a); }
 INLINE ulong float_from_unsigned(ulong a, ulong unused) { return as_ulong((double)a); }
 INLINE ulong float_from_key64(ulong a, ulong unused) { return flip_negative(a); }

@@ -154,6 +154,7 @@ async fn any_query_runs_on_one_worker_and_on_three() {
             "SELECT median(v), approx_distinct(k) FROM t",
             "SELECT count(*), sum(v), avg(d), max(id) FROM t WHERE v < 0",
             "SELECT k, v % 2, median(d) FROM t GROUP BY ROLLUP (k, v % 2) ORDER BY 1, 2",
+            "SELECT k, v % 2, count(*), avg(d), max(at) FROM t GROUP BY CUBE (k, v % 2) ORDER BY 1, 2, 3",
             "SELECT id, note FROM t WHERE k <> 'k1' ORDER BY v DESC, id LIMIT 5 OFFSET 2",
             "SELECT count(*) FROM (SELECT * FROM t LIMIT 7)",
             "SELECT sum(n) FROM (SELECT count(*) FILTER (WHERE d = 1) OVER (PARTITION BY v ORDER BY id) AS n FROM t)",

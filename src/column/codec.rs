@@ -1,8 +1,6 @@
 //! Between Arrow values and integer keys, for each type that decomposes.
 
 use std::cmp::Ordering;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, UInt16Array, new_null_array};
 use datafusion::arrow::buffer::{NullBuffer, ScalarBuffer};
@@ -161,8 +159,6 @@ pub(crate) struct Codec {
     pub(super) data_type: DataType,
     pub(super) layout: Layout,
     pub(super) dictionary: Option<Dictionary>,
-    /// For doubles, until some turn out to have no decimal places in common with the others.
-    seeks_places: AtomicBool,
 }
 
 impl Codec {
@@ -170,29 +166,7 @@ impl Codec {
     pub fn new(data_type: &DataType) -> Option<Self> {
         let layout = Layout::of(data_type)?;
         let dictionary = (layout == Layout::Text).then(|| Dictionary::new(data_type));
-        Some(Self {
-            data_type: data_type.clone(),
-            layout,
-            dictionary,
-            seeks_places: (layout == Layout::Float(8)).into(),
-        })
-    }
-
-    /// From now on, keys are made of the doubles' bits.
-    pub fn give_up_places(&self) {
-        self.seeks_places.store(false, Relaxed);
-    }
-
-    /// Does so if `chunks` have no encoding in common, and makes those with places again.
-    pub(super) fn reconcile(&self, mut chunks: Vec<&mut Chunk>) -> Result<(), ArrowError> {
-        if self.layout == Layout::Float(8) && Chunk::common_encoding(chunks.iter().map(|chunk| &**chunk)).is_none() {
-            self.give_up_places();
-            chunks.retain(|chunk| chunk.encoding.is_some_and(|encoding| encoding.places.is_some()));
-            for chunk in chunks {
-                self.chunk(&self.unchunk(chunk)?).into_iter().for_each(|again| *chunk = again);
-            }
-        }
-        Ok(())
+        Some(Self { data_type: data_type.clone(), layout, dictionary })
     }
 
     /// How many strings its dictionary has so far.
@@ -209,12 +183,17 @@ impl Codec {
         let nulls = array.nulls().cloned();
         if let Some(booleans) = array.as_boolean_opt() {
             return Chunk::new(&booleans.values().iter().map(u8::from).collect(), nulls);
-        } else if self.seeks_places.load(Relaxed) {
-            match Chunk::of_digits(array.as_primitive::<Float64Type>().values(), nulls.clone()) {
-                Some(chunk) => return Some(chunk),
-                None => self.give_up_places(),
-            }
+        } else if let Some(doubles) = array.as_primitive_opt::<Float64Type>()
+            && let Some(chunk) = Chunk::of_digits(doubles.values(), nulls.clone())
+        {
+            return Some(chunk);
         }
+        self.chunk_of_bits(array)
+    }
+
+    /// For numbers alone.
+    fn chunk_of_bits(&self, array: &dyn Array) -> Option<Chunk> {
+        let nulls = array.nulls().cloned();
         with_integer!(self.layout, T => {
             let values = integers::<T>(array);
             match self.layout {
@@ -222,6 +201,12 @@ impl Codec {
                 _ => Chunk::new(&values, nulls),
             }
         })
+    }
+
+    /// The same doubles, with keys that are made of their bits.
+    pub(super) fn without_places(&self, chunk: &Chunk) -> Result<Chunk, ArrowError> {
+        let again = self.chunk_of_bits(&self.unchunk(chunk)?);
+        again.ok_or_else(|| ArrowError::ComputeError("doubles span more than 64 bits".into()))
     }
 
     pub(super) fn unchunk(&self, chunk: &Chunk) -> Result<ArrayRef, ArrowError> {

@@ -10,13 +10,15 @@ const MAX_DIGITS: u32 = 15;
 /// Adding a key to this as a double adds it to the double's bits, which converts with any vector instructions.
 const BIAS: f64 = (3u64 << 51) as f64;
 /// Values tried at a time, so that too few places fail early.
-const BLOCK: usize = 256;
+const BLOCK: usize = 64;
 
 /// The decimal places of some doubles, held as a power of ten. A key stands for the double nearest to `key / power`.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Places(u64);
 
 impl Places {
+    /// Those of whole numbers.
+    pub const ZERO: Self = Self(1);
     /// Keys stay below this in magnitude.
     pub const KEY_LIMIT: i64 = 10i64.pow(MAX_DIGITS);
 

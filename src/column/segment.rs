@@ -7,7 +7,7 @@ use datafusion::arrow::error::ArrowError;
 use rayon::prelude::*;
 
 use super::chunk::Chunk;
-use super::{Codec, Encoding, Line, Planes, PlanesWriter, Storage};
+use super::{Codec, Encoding, Layout, Line, Planes, PlanesWriter, Storage};
 
 /// The most rows in a segment. Row numbers within one fit 22 bits.
 pub(crate) const SEGMENT_ROWS: usize = 1 << 22;
@@ -105,11 +105,18 @@ pub(crate) struct Segment {
 }
 
 impl Segment {
-    pub fn new(mut lots: Vec<Lot>, codecs: &[Option<Codec>]) -> Result<Self, ArrowError> {
-        for (column, codec) in codecs.iter().enumerate().filter_map(|(column, codec)| Some((column, codec.as_ref()?))) {
+    /// Doubles keep their decimal places where all lots have some in common, except in the columns `by_bits`.
+    pub fn new(mut lots: Vec<Lot>, codecs: &[Option<Codec>], by_bits: &[usize]) -> Result<Self, ArrowError> {
+        for (column, codec) in codecs.iter().enumerate() {
+            let Some(codec) = codec.as_ref().filter(|codec| codec.layout == Layout::Float(8)) else { continue };
             let staged = lots.iter_mut().map(|lot| &mut lot.columns[column]);
             let chunks = staged.filter_map(|part| if let Staged::Chunk(chunk, _) = part { Some(chunk) } else { None });
-            codec.reconcile(chunks.collect())?;
+            let chunks: Vec<_> = chunks.collect();
+            if by_bits.contains(&column) || Chunk::common_encoding(chunks.iter().map(|chunk| &**chunk)).is_none() {
+                for chunk in chunks.into_iter().filter(|chunk| chunk.encoding.is_some_and(|own| own.places.is_some())) {
+                    *chunk = codec.without_places(chunk)?;
+                }
+            }
         }
         let mut rows = 0;
         let batch_ends = lots.iter().map(|lot| {

@@ -14,6 +14,7 @@ mod fetch;
 mod filter;
 mod footers;
 mod fragments;
+mod grouping_sets;
 mod input;
 mod join;
 mod leftover;

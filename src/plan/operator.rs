@@ -37,7 +37,7 @@ pub(crate) fn partitions_for(rows: usize, threads: usize) -> usize {
 /// What counts of an operator's `rows` towards `bwd.min_device_rows`. Its partitions queue for a device, while on the
 /// CPU they run side by side.
 pub(super) fn rows_for_device(rows: usize, properties: &PlanProperties) -> usize {
-    rows.div_ceil(properties.partitioning.partition_count().div_ceil(2))
+    rows.div_ceil(properties.partitioning.partition_count())
 }
 
 pub(crate) fn estimated_bytes(schema: &Schema, rows: usize) -> Precision<usize> {

@@ -13,6 +13,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use super::aggregate::{BwdAggregateExec, Grouping};
 use super::dynamic::DynamicFilters;
 use super::footers::answer_from_footers;
+use super::grouping_sets::BwdGroupingSetsExec;
 use super::input::{Input, replace_scan};
 use super::join::{BwdJoinExec, Top};
 use super::operator::Plan;
@@ -65,10 +66,10 @@ pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan
     let fused = || -> Translated<Plan> {
         if !scan.filter.leftovers.is_empty() {
             return refuse("a filter is left to stock");
-        } else if first.group_expr().has_grouping_set() {
-            return refuse("it has grouping sets");
         } else if first.limit_options().is_some() {
             return refuse("it stops at its limit");
+        } else if first.group_expr().has_grouping_set() {
+            return BwdGroupingSetsExec::plan(plan, (partial, first), &input);
         }
         let keys = first.group_expr().expr().iter().map(|(key, _)| input.resolve(key)).collect::<Result<_>>()?;
         let calls = first.aggr_expr().iter().zip(first.filter_expr()).map(|(stock, filter)| {

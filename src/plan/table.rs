@@ -26,7 +26,7 @@ use super::split::Choice;
 use super::stream::Output;
 use super::{Bits, Settings, Split};
 use crate::device::{self, Device};
-use crate::table::{Execution, Format, Snapshot, StoredSegment, Table, merge_small, reformat};
+use crate::table::{Execution, Format, Loader, Snapshot, StoredSegment, Table, merge_small, reload};
 
 /// A table of bitwise-decomposed columns. Clones share its rows.
 ///
@@ -197,7 +197,7 @@ impl BwdTable {
             (None, _) => {
                 let format =
                     Format::new(Arc::clone(&current.format.schema), off, loaded, current.format.pool().as_ref());
-                let segments = reformat(&current.segments, [&current.format, &format], 1).await?;
+                let segments = reload(&current.segments, &current.format, Loader::new(&format, 1)).await?;
                 self.place(Some(Snapshot::assemble(&format, segments).await?), &bits, &devices).await
             }
         }
@@ -246,7 +246,7 @@ impl BwdTable {
         let _turn = self.0.writer.lock().await;
         let current = self.0.table.snapshot();
         if !Arc::ptr_eq(&format, &current.format) {
-            added = reformat(&added, [&format, &current.format], 1).await?;
+            added = reload(&added, &format, Loader::new(&current.format, 1)).await?;
         }
         let rows = added.iter().map(|segment| segment.data.rows).sum();
         self.replace_segments(&current.format, [current.segments.clone(), added].concat()).await.map(|()| rows)

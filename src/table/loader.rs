@@ -29,6 +29,8 @@ pub(crate) struct Loader {
     format: Arc<Format>,
     /// Of the loaded columns.
     schema: SchemaRef,
+    /// As in [`Segment::new`].
+    by_bits: Arc<[usize]>,
     /// Threads that this loader may keep busy.
     threads: usize,
     /// Its share of [`STAGED_BYTES`], and what the open segment has left of that.
@@ -56,6 +58,7 @@ impl Loader {
                     .map(|&column| Arc::clone(&format.schema.fields()[column]))
                     .collect::<Vec<_>>(),
             )),
+            by_bits: Arc::default(),
             threads: (rayon::current_num_threads() / peers.max(1)).max(1),
             allowance: STAGED_BYTES / peers.max(1),
             room: STAGED_BYTES / peers.max(1),
@@ -68,6 +71,11 @@ impl Loader {
             encoding: VecDeque::new(),
             segments: Vec::new(),
         }
+    }
+
+    /// Makes the keys of these columns' doubles of their bits, whatever decimal places they have.
+    pub(super) fn by_bits(self, columns: Arc<[usize]>) -> Self {
+        Self { by_bits: columns, ..self }
     }
 
     /// Adds a batch of the format's loaded columns. `origin` says where its first row came from.
@@ -181,9 +189,9 @@ impl Loader {
         if std::mem::take(&mut self.segment_rows) > 0 {
             let (lots, origins, format) =
                 (std::mem::take(&mut self.lots), std::mem::take(&mut self.origins), Arc::clone(&self.format));
-            self.encoding.push_back(
-                on_pool(move || StoredSegment::new(Segment::new(lots, &format.codecs)?, origins, &format)).boxed(),
-            );
+            let by_bits = Arc::clone(&self.by_bits);
+            let job = move || StoredSegment::new(Segment::new(lots, &format.codecs, &by_bits)?, origins, &format);
+            self.encoding.push_back(on_pool(job).boxed());
         }
         // A segment's columns are encoded side by side, so a wide table needs few segments in flight.
         let ahead = (self.threads - 1).div_ceil(self.format.codecs.len().max(1));

@@ -19,53 +19,46 @@ impl Snapshot {
     /// As [`Self::new`], for segments that were loaded apart.
     ///
     /// Where a column's doubles have common decimal places in some of them only, those are made again without.
-    pub async fn assemble(format: &Arc<Format>, mut segments: Segments) -> Result<Self> {
-        loop {
-            let snapshot = Self::new(Arc::clone(format), segments);
-            let columns = (0..snapshot.columns.len()).filter(|&column| snapshot.columns[column].domain.is_err());
-            let has_places = |segment: &StoredSegment, column: usize| {
-                segment.data.columns[column].as_coded().is_some_and(|coded| coded.encoding.places.is_some())
-            };
-            let mixed = columns.filter(|&column| snapshot.segments.iter().any(|segment| has_places(segment, column)));
-            let mixed: Vec<_> = mixed.collect();
-            if mixed.is_empty() {
-                return Ok(snapshot);
-            }
-            mixed.iter().try_for_each(|&column| snapshot.codec(column).map(|codec| codec.give_up_places()))?;
-            let runs = snapshot
-                .segments
-                .iter()
-                .map(|segment| (mixed.iter().any(|&column| has_places(segment, column)), vec![Arc::clone(segment)]));
-            segments = rewrite_runs(format, runs.collect()).await?;
+    pub async fn assemble(format: &Arc<Format>, segments: Segments) -> Result<Self> {
+        let snapshot = Self::new(Arc::clone(format), segments);
+        let lacks_places = |&column: &usize| snapshot.domain(column).places.is_none();
+        let by_bits: Arc<[usize]> = (0..snapshot.columns.len()).filter(lacks_places).collect();
+        let differs = |segment: &Arc<StoredSegment>| {
+            let mut coded = by_bits.iter().filter_map(|&column| segment.data.columns[column].as_coded());
+            coded.any(|coded| coded.encoding.places.is_some())
+        };
+        if !snapshot.segments.iter().any(differs) {
+            return Ok(snapshot);
         }
+        let runs = snapshot.segments.iter().map(|segment| (differs(segment), vec![Arc::clone(segment)])).collect();
+        Ok(Self::new(Arc::clone(format), rewrite_runs(format, runs, &by_bits).await?))
     }
 }
 
-/// The same rows in another format. `peers` is as in [`Loader::new`].
-pub(crate) async fn reformat(
+/// The same rows, which have the format `from`, as `loader` makes them.
+pub(crate) async fn reload(
     segments: &[Arc<StoredSegment>],
-    [from, to]: [&Arc<Format>; 2],
-    peers: usize,
+    from: &Arc<Format>,
+    mut loader: Loader,
 ) -> Result<Segments> {
-    let mut loader = Loader::new(to, peers);
     for segment in segments {
         loader.push_segment(from, segment, |_| true).await?;
     }
     loader.finish().await
 }
 
-/// All the runs' rows in order. The marked runs are loaded again, side by side.
-async fn rewrite_runs(format: &Arc<Format>, runs: Vec<(bool, Segments)>) -> Result<Segments> {
+/// All the runs' rows in order. The marked runs are loaded again, side by side, with [`Loader::by_bits`].
+async fn rewrite_runs(format: &Arc<Format>, runs: Vec<(bool, Segments)>, by_bits: &Arc<[usize]>) -> Result<Segments> {
     let peers = runs.iter().filter(|(is_marked, _)| *is_marked).count().clamp(1, rayon::current_num_threads());
-    let rewrite = async |(is_marked, run): (bool, Segments), format: Arc<Format>| match is_marked {
-        true => {
-            let task = SpawnedTask::spawn(async move { reformat(&run, [&format; 2], peers).await });
-            task.join().await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
+    let rewrite = |(is_marked, run): (bool, Segments)| async move {
+        if !is_marked {
+            return Ok(run);
         }
-        false => Ok(run),
+        let (loader, format) = (Loader::new(format, peers).by_bits(Arc::clone(by_bits)), Arc::clone(format));
+        let task = SpawnedTask::spawn(async move { reload(&run, &format, loader).await });
+        task.join().await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
     };
-    let jobs: Vec<_> = runs.into_iter().map(|run| rewrite(run, Arc::clone(format))).collect();
-    stream::iter(jobs).buffered(peers).try_concat().await
+    stream::iter(Vec::from_iter(runs.into_iter().map(rewrite))).buffered(peers).try_concat().await
 }
 
 /// Merges small neighbours, as a binary counter carries, so that a row is rewritten only a few times.
@@ -84,5 +77,5 @@ pub(crate) async fn merge_small(format: &Arc<Format>, segments: Segments) -> Res
         }
         runs.push((rows, run));
     }
-    rewrite_runs(format, runs.into_iter().map(|(_, run)| (run.len() > 1, run)).collect()).await
+    rewrite_runs(format, runs.into_iter().map(|(_, run)| (run.len() > 1, run)).collect(), &Arc::default()).await
 }

@@ -28,6 +28,10 @@ async fn they_are_narrow_and_run_on_codes() {
         "round(sum(price), 6), round(avg(stars), 9), min(price), max(stars), min(-price), round(sum(price * stars), 5) FROM t",
         "stars, count(*), max(price) FROM t GROUP BY stars ORDER BY stars",
         "floor(price / 3) AS band, count(*) FROM t GROUP BY band ORDER BY band",
+        "round(price) AS zero_has_two_signs, count(*), min(round(price)), max(ceil(price)) FROM t GROUP BY 1 ORDER BY 1",
+        "round(sevenths - 5, 1), count(*) FROM t GROUP BY 1 ORDER BY 1",
+        "CAST(sevenths - price AS INT), sum(floor(sevenths * 1e9)), sum(round(id * sevenths, -2)) FROM t GROUP BY 1 ORDER BY 1",
+        "max(sqrt(price * price + sevenths)), round(sum(sqrt(sevenths)), 5), min(round(sevenths * 3.5)) FROM t",
         "median(price), percentile_cont(stars, 0.37), count(DISTINCT price), round(stddev(price), 9) FROM t GROUP BY k ORDER BY k",
         "round(sum(round(price, 1)), 6), round(avg(sqrt(stars)), 9), max(exp(price)), round(sum(ln(k + 1)), 5) FROM t",
     ] {
@@ -37,7 +41,7 @@ async fn they_are_narrow_and_run_on_codes() {
         assert!(found.has("BwdAggregateExec") && found.metric("device_rows") > 0, "{query}\n{}", found.explain());
     }
     for query in [
-        "round(price) AS zero_has_two_signs, count(*) FROM t GROUP BY 1 ORDER BY 1, 2",
+        "k, count(DISTINCT round(price)), count(*), median(ceil(price - 3)) FROM t GROUP BY k ORDER BY k",
         "count(*), round(sum(price * rate), 5) FROM t JOIN d ON k = key WHERE stars < rate",
         "price, stars FROM t ORDER BY price DESC, id LIMIT 9",
     ] {
@@ -63,6 +67,8 @@ async fn later_rows_may_have_more_places_or_none() {
         assert_eq!((found.text(), found.metric("device_rows")), (text(&stock, everything).await, 200_001), "{added}");
         let some = "SELECT * FROM t WHERE id < 50 OR id > 199950 ORDER BY id";
         assert_eq!(text(&device, some).await, text(&stock, some).await, "{added}");
+        text(&device, "DELETE FROM t WHERE id >= 199999").await;
+        assert_eq!(width(&device, "price").await, 11, "{added}");
     }
 }
 
@@ -78,4 +84,27 @@ async fn one_odd_value_late_in_a_load_loses_nothing() {
         assert_eq!(number(&context, &format!("SELECT count(*) FROM t WHERE x = {value}")).await, rows);
         assert_eq!(number(&context, "SELECT max(id) FROM t WHERE x > 99.9").await, rows - 1);
     }
+}
+
+#[tokio::test]
+async fn a_failed_insert_leaves_the_places() {
+    let context = session(on_cpu());
+    text(&context, "CREATE TABLE t AS SELECT value % 100 / 10.0 AS x FROM range(200000)").await;
+    text(&context, "SELECT * FROM bwd_decompose('t'); SET datafusion.runtime.memory_limit = '1M'").await;
+    assert_fails(&context, "INSERT INTO t VALUES (1 / 3.0)", "Resources exhausted").await;
+    text(&context, "INSERT INTO t VALUES (0.5)").await;
+    assert_eq!((width(&context, "x").await, number(&context, "SELECT count(*) FROM t WHERE x = 0.5").await), (7, 2001));
+}
+
+/// These doubles lie off their decimals by a hundredth of their spread.
+#[tokio::test]
+async fn differences_of_long_decimals_are_those_of_their_doubles() {
+    let (stock, context) = (stock(), session(on_cpu()));
+    let table = "CREATE TABLE t AS SELECT (100000000000000 + value % 10) / 100.0 AS x,
+        CASE value WHEN 0 THEN 1000000000000.01 WHEN 1 THEN -1e12 END AS y FROM range(1000)";
+    text(&stock, table).await;
+    text(&context, &format!("{table}; SELECT * FROM bwd_decompose('t')")).await;
+    let expected = text(&stock, "SELECT round(var(x - 1e12), 12), sum(y) FROM t").await;
+    let found = run(&context, "SELECT round(var(x), 12), sum(y) FROM t").await;
+    assert_eq!((found.text(), found.has("BwdAggregateExec")), (expected, true));
 }

@@ -272,7 +272,7 @@ async fn nearly_unique_keys_go_to_stock_where_many_threads_would_idle() {
 
 #[tokio::test]
 async fn many_partitions_need_more_rows_for_a_device() {
-    let context = session(preferring_device().with_min_device_rows(200_000));
+    let context = session(preferring_device().with_min_device_rows(100_000));
     text(&context, "CREATE TABLE t AS SELECT value % 977 AS v FROM range(300000); SELECT * FROM bwd_decompose('t')")
         .await;
     for (threads, device_rows) in [(2, 300_000), (4, 0)] {

@@ -10,6 +10,7 @@ mod doubles;
 mod files;
 mod free_text;
 mod generator;
+mod grouping_sets;
 mod joins;
 mod library;
 mod limits;

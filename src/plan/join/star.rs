@@ -13,7 +13,7 @@ use futures::future::{try_join, try_join_all};
 
 use super::dimension::{Dimension, Kind, SMALL_ROWS, Source};
 use super::index::{Attempt, Index, Link, Side};
-use crate::column::{Encoding, Layout};
+use crate::column::{Encoding, Layout, Places};
 use crate::plan::aggregate::{BwdAggregateExec, Grouping};
 use crate::plan::dynamic::DynamicFilters;
 use crate::plan::explain::{Facts, sql};
@@ -295,8 +295,9 @@ impl Dimension {
         let known =
             statistics.column_statistics.get(joined.column).and_then(|column| column.distinct_count.get_value());
         let distinct = known.copied().unwrap_or(1).min(self.guessed_rows);
-        let is_text = Layout::of(joined.snapshot.format.schema.field(joined.column).data_type()) == Some(Layout::Text);
-        let domain = Encoding { max_code: distinct.saturating_sub(1) as u64, ..joined.domain };
-        (!is_text || distinct <= SMALL_ROWS).then_some(JoinedColumn { domain, ..joined })
+        let layout = Layout::of(joined.snapshot.format.schema.field(joined.column).data_type());
+        let places = (layout == Some(Layout::Float(8))).then_some(Places::ZERO);
+        let domain = Encoding { max_code: distinct.saturating_sub(1) as u64, places, ..joined.domain };
+        (layout != Some(Layout::Text) || distinct <= SMALL_ROWS).then_some(JoinedColumn { domain, ..joined })
     }
 }

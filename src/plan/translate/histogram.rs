@@ -92,11 +92,14 @@ impl Histogram {
                 Value { number: Number::Float(Float { fraction: None, .. }), .. } => {
                     return refuse("it takes a percentile of floats with many decimal places");
                 }
-                value => Some(numbers.builder.ordered_key(value, data_type.clone()))
-                    .filter(|key| !key.digits.descend())
-                    .map_or_else(|| refuse("it takes a percentile of negated values"), Ok)?,
+                value => numbers.builder.ordered_key(value, data_type.clone()),
             },
         };
+        if matches!(key.digits, Digits::Doubles(fraction) if fraction.may_be_negative_zero) {
+            return refuse("it tells -0.0 from +0.0");
+        } else if key.digits.descend() && matches!(reading, Reading::Median | Reading::Percentile(_)) {
+            return refuse("it takes a percentile of negated values");
+        }
         let radix = numbers.builder.group_by(&key)?;
         if numbers.builder.program.groups > reading.max_cells(rows, &data_type, has_keys) {
             return refuse(format!("{} has too many possible values for its rows", call.stock.name()));

@@ -49,18 +49,18 @@ pub(super) fn ordinals(values: &ArrayRef, numbering: Numbering) -> Translated<(V
     let mut numbers: Vec<u32> = numbers.collect();
     if numbering == Numbering::Ascending {
         distinct.sort_unstable();
-        let places = places(distinct.iter().map(|&(_, index)| numbers[index as usize]));
-        numbers.iter_mut().for_each(|number| *number = places[*number as usize]);
+        let positions = positions(distinct.iter().map(|&(_, index)| numbers[index as usize]));
+        numbers.iter_mut().for_each(|number| *number = positions[*number as usize]);
     }
     let firsts = UInt32Array::from_iter_values(distinct.into_iter().map(|(_, index)| index));
     Ok((numbers, take(values, &firsts, None)?))
 }
 
 /// Where each number stands in this permutation.
-fn places(permutation: impl ExactSizeIterator<Item = u32>) -> Vec<u32> {
-    let mut places = vec![0; permutation.len()];
-    permutation.zip(0..).for_each(|(number, place)| places[number as usize] = place);
-    places
+fn positions(permutation: impl ExactSizeIterator<Item = u32>) -> Vec<u32> {
+    let mut positions = vec![0; permutation.len()];
+    permutation.zip(0..).for_each(|(number, position)| positions[number as usize] = position);
+    positions
 }
 
 /// What the digits of a [`Key`] stand for.
@@ -104,7 +104,7 @@ impl Digits {
                 let ranks: UInt16Array = digits.iter().map(|digit| digit.map(|digit| ranks[digit as usize])).collect();
                 Ok(take(by_rank, &ranks, None)?)
             }
-            Self::Doubles(Fraction { int, divisor }) => {
+            Self::Doubles(Fraction { int, divisor, .. }) => {
                 let double = |digit: u64| (int.offset + int.scale * i128::from(digit)) as f64 / divisor;
                 Ok(Arc::new(digits.iter().map(|digit| digit.map(double)).collect::<Float64Array>()))
             }
@@ -183,13 +183,13 @@ impl Numbers<'_> {
         })
     }
 
-    /// Only doubles with decimal places are keys: none is NaN or -0.0, and each has one digit.
+    /// Only doubles with few decimal places are keys. Stock groups -0.0 as +0.0 too.
     fn double_key(&mut self, expr: &Expression) -> Translated<Key> {
         let is_key = |value: &Value| {
             matches!(value.number, Number::Float(Float { fraction: Some(Fraction { int, .. }), .. })
                 if int.has_distinct_values() && int.bounds().iter().all(|key| key.abs() < Places::KEY_LIMIT.into()))
         };
-        let value = self.value(expr).ok().filter(is_key).or_else(|| self.look_up(expr).ok().filter(is_key));
+        let value = self.compute(expr).ok().filter(is_key).or_else(|| self.look_up(expr).ok().filter(is_key));
         let Some(value) = value else { return refuse("only doubles with few decimal places are grouped on codes") };
         Ok(self.builder.ordered_key(value, DataType::Float64))
     }
@@ -218,7 +218,7 @@ impl Numbers<'_> {
                 let (rank, ranks) = (self.rank(column)?, codec.ascending_codes(&domain));
                 let input = self.builder.raw(rank);
                 return Ok(Key {
-                    node: self.builder.lookup(input, places(ranks.iter().map(|&rank| rank.into()))),
+                    node: self.builder.lookup(input, positions(ranks.iter().map(|&rank| rank.into()))),
                     max: rank.max,
                     valid: self.scope.not_null(column),
                     digits: Digits::Strings { by_rank, ranks: ranks.into() },

@@ -50,7 +50,7 @@ pub(super) enum Reading {
 }
 
 impl Measure {
-    /// An integer sum, modulo 2^128.
+    /// A sum of integers, modulo 2^128. Zero where it is no such sum.
     pub fn sum(&self, totals: &Totals, group: usize) -> i128 {
         let Reading::Sum { slot, fraction: Fraction { int, .. } } = self.reading else { return 0 };
         int.offset
@@ -58,6 +58,7 @@ impl Measure {
             .wrapping_add(int.scale.wrapping_mul(totals.get(group, slot) as i128))
     }
 
+    /// Zero where it is no sum.
     pub fn float_sum(&self, totals: &Totals, group: usize) -> f64 {
         match self.reading {
             Reading::FloatSum { slot } => f64::from_bits(totals.get(group, slot) as u64),
@@ -123,8 +124,8 @@ impl Numbers<'_> {
             Reading::Sum { slot, fraction }
         };
         let reading = match number {
-            Number::Int(int) => exactly(Fraction { int, divisor: 1.0 }),
-            Number::Float(Float { fraction: Some(fraction), .. }) => exactly(fraction),
+            Number::Int(int) => exactly(Fraction::new(int, 1.0)),
+            Number::Float(Float { fraction: Some(fraction), .. }) if fraction.sums_like_doubles() => exactly(fraction),
             Number::Float(float) => Reading::FloatSum { slot: self.builder.slot(Fold::FloatSum(float.node), &rows) },
         };
         Measure { count, reading }
@@ -151,10 +152,12 @@ impl Numbers<'_> {
         let key = if Layout::of(&data_type) == Some(Layout::Text) {
             self.string_key(expr)?
         } else {
-            let value = self.value(expr)?;
-            if matches!(value.number, Number::Float(float) if !float.bounds[0].is_finite() && (grouped || float.keys.is_none()))
-            {
-                return refuse("it orders floats that may be infinite or NaN");
+            let mut value = self.value(expr)?;
+            if let Number::Float(float) = &mut value.number {
+                if !float.bounds[0].is_finite() && (grouped || float.keys.is_none()) {
+                    return refuse("it orders floats that may be infinite or NaN");
+                }
+                float.fraction.take_if(|fraction| fraction.may_be_negative_zero);
             }
             self.builder.ordered_key(value, data_type)
         };

@@ -10,6 +10,7 @@ mod calendar;
 mod casts;
 mod comparison;
 mod computed;
+mod functions;
 mod histogram;
 mod keys;
 mod lookups;

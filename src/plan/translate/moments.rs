@@ -47,7 +47,9 @@ impl Builder {
     pub fn moments(&mut self, value: Value, rows: &Predicate, floats: &mut FloatMoments) -> Translated<Moments> {
         let rows = rows.clone().and(value.valid);
         match value.number {
-            Number::Float(Float { fraction: Some(Fraction { int, divisor }), .. }) if sums_exactly(&int) => {
+            Number::Float(Float { fraction: Some(fraction @ Fraction { int, divisor, .. }), .. })
+                if sums_exactly(&int) && fraction.subtracts_like_doubles() =>
+            {
                 let word = self.raw(int);
                 let square = self.apply(Operator::Multiply, word, word);
                 let slots = [Fold::Count, Fold::Sum(word), Fold::Sum(square)].map(|fold| self.slot(fold, &rows));

@@ -2,11 +2,11 @@
 //!
 //! Whatever could make stock fail on some row is refused, so a program never has to fail.
 
+use std::cmp::{max_by, min_by};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
-use datafusion::functions::math::abs::AbsFunc;
 use datafusion::logical_expr::Operator as Sql;
 use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr, NegativeExpr};
@@ -20,19 +20,40 @@ use crate::program::{Node, NodeId, Operator, Predicate};
 
 const MAX_NODES: usize = 512;
 const MAX_DEPTH: usize = 48;
+/// Rounding a smaller fraction to a double moves it by under two billionths of a step.
+const MAX_SUBTRACTED: u128 = 1 << 24;
 
 /// An integer over a power of ten.
 #[derive(Clone, Copy)]
 pub(super) struct Fraction {
     pub int: Int,
     pub divisor: f64,
+    /// Whether zero may stand for -0.0 too.
+    pub may_be_negative_zero: bool,
+}
+
+impl Fraction {
+    pub fn new(int: Int, divisor: f64) -> Self {
+        Self { int, divisor, may_be_negative_zero: false }
+    }
+
+    /// Whether differences of such fractions are those of their doubles, but for the last digits.
+    pub fn subtracts_like_doubles(&self) -> bool {
+        self.divisor == 1.0 || self.int.bounds().iter().all(|bound| bound.unsigned_abs() < MAX_SUBTRACTED)
+    }
+
+    /// The same for sums.
+    pub fn sums_like_doubles(&self) -> bool {
+        let [least, greatest] = self.int.bounds();
+        least >= 0 || greatest <= 0 || self.subtracts_like_doubles()
+    }
 }
 
 /// A float, computed as a double.
 #[derive(Clone, Copy)]
 pub(super) struct Float {
     pub node: NodeId,
-    /// Infinite where a value may be infinite or NaN.
+    /// In the order that has -0.0 before +0.0. Infinite where a value may be infinite or NaN.
     pub bounds: [f64; 2],
     /// What it was rounded from, which sums exactly.
     pub fraction: Option<Fraction>,
@@ -41,7 +62,7 @@ pub(super) struct Float {
 }
 
 impl Float {
-    fn new(node: NodeId, [least, greatest]: [f64; 2]) -> Self {
+    pub fn new(node: NodeId, [least, greatest]: [f64; 2]) -> Self {
         let finite = least.is_finite() && greatest.is_finite();
         Self {
             node,
@@ -146,7 +167,8 @@ impl<'a> Numbers<'a> {
         value
     }
 
-    fn compute(&mut self, expr: &Expression) -> Translated<Value> {
+    /// As [`Self::value`], but looks up parts of `expr` only.
+    pub fn compute(&mut self, expr: &Expression) -> Translated<Value> {
         let data_type = self.scope.data_type(expr)?;
         let layout = Layout::of(&data_type).filter(|layout| *layout != Layout::Text);
         let Some(layout) = layout else { return refuse(format!("there is no arithmetic on {data_type}")) };
@@ -177,36 +199,10 @@ impl<'a> Numbers<'a> {
             self.binary(binary, &data_type)
         } else if let Some(case) = expr.downcast_ref::<CaseExpr>() {
             self.case(case, layout)
-        } else if let Some([input]) =
-            ScalarFunctionExpr::try_downcast_func::<AbsFunc>(&**expr).map(ScalarFunctionExpr::args)
-            && self.side.is_none()
-        {
-            let Value { number, valid } = self.value(input)?;
-            Ok(Value { number: self.absolute(number, &data_type)?, valid })
+        } else if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
+            self.call(call)
         } else {
             refuse("it is no arithmetic on decomposed columns")
-        }
-    }
-
-    fn absolute(&mut self, number: Number, data_type: &DataType) -> Translated<Number> {
-        match number {
-            Number::Float(Float { node, bounds: [least, greatest], .. }) => {
-                let magnitude = self.builder.constant(u64::MAX >> 1);
-                let node = self.builder.apply(Operator::And, node, magnitude);
-                Ok(Number::Float(Float::new(node, [0.0, greatest.max(-least)])))
-            }
-            Number::Int(int) => {
-                let [least, greatest] = int.bounds();
-                let limit = storage_range(data_type)[1].min(i64::MAX.into());
-                let Some(reach) = least.checked_neg().map(|far| far.max(greatest)).filter(|&reach| reach <= limit)
-                else {
-                    return refuse("its absolute value may overflow");
-                };
-                // Modulo 2^64, the one of a number and its negation that is not negative is the smaller.
-                let (plain, negated) = (self.builder.word(int, 0), self.builder.word(int.affine(-1, 0)?, 0));
-                let word = self.builder.apply(Operator::Minimum, plain, negated);
-                self.builder.exact(Modular { word, bounds: Some([0, reach]) }).map(Number::Int)
-            }
         }
     }
 
@@ -214,9 +210,9 @@ impl<'a> Numbers<'a> {
     pub fn decoded(&mut self, code: Int, encoding: &Encoding, layout: Layout) -> Translated<Number> {
         let int = code.affine(encoding.step.into(), encoding.base)?;
         Ok(match encoding.places {
-            Some(places) => Number::Float(
-                self.nearest_double(Operator::FloatFromSigned, Fraction { int, divisor: places.divisor() }),
-            ),
+            Some(places) => {
+                Number::Float(self.nearest_double(Operator::FloatFromSigned, Fraction::new(int, places.divisor())))
+            }
             None => self.number_of_keys(int, layout),
         })
     }
@@ -246,7 +242,13 @@ impl<'a> Numbers<'a> {
         let unsupported = || refuse(format!("a cast from {from} to {to} is not computed on codes"));
         let int = match (number, to.is_floating()) {
             (Number::Float(float), true) => return Ok(Number::Float(self.round_to(Float { keys: None, ..float }, to))),
-            (Number::Float(_), false) => return unsupported(),
+            (Number::Float(float), false) => {
+                let int = self
+                    .builder
+                    .truncated(float)
+                    .filter(|int| to.is_integer() && fits(Some(int.bounds()), storage_range(to)));
+                return int.map(Number::Int).map_or_else(unsupported, Ok);
+            }
             (Number::Int(int), _) => int,
         };
         let digits = decimal_scale(from).zip(decimal_scale(to)).map(|(from, to)| i32::from(from) - i32::from(to));
@@ -292,12 +294,12 @@ impl<'a> Numbers<'a> {
             () if fits(Some(bounds), storage_range(&DataType::UInt64)) => Operator::FloatFromUnsigned,
             () => return None,
         };
-        let float = self.nearest_double(operator, Fraction { int, divisor: 10f64.powi(scale.into()) });
+        let float = self.nearest_double(operator, Fraction::new(int, 10f64.powi(scale.into())));
         Some(Number::Float(self.round_to(float, to)))
     }
 
     /// `conversion` makes a double of the fraction's integer.
-    fn nearest_double(&mut self, conversion: Operator, fraction @ Fraction { int, divisor }: Fraction) -> Float {
+    fn nearest_double(&mut self, conversion: Operator, fraction @ Fraction { int, divisor, .. }: Fraction) -> Float {
         let word = self.builder.word(int, 0);
         let mut node = self.builder.apply(conversion, word, word);
         if divisor != 1.0 {
@@ -356,6 +358,9 @@ impl<'a> Numbers<'a> {
         };
         let mut corners = left.bounds.map(|a| right.bounds.map(|b| apply(a, b))).concat();
         corners.sort_by(f64::total_cmp);
+        if operator == Operator::FloatMultiply && left.node == right.node && corners[0] <= 0.0 {
+            corners[0] = 0.0;
+        }
         // A double has more than twice a single's digits, so rounding twice gives the single's result.
         let float = Float::new(self.builder.apply(operator, left.node, right.node), [corners[0], corners[3]]);
         Ok(Number::Float(self.round_to(float, data_type)))
@@ -442,7 +447,10 @@ impl<'a> Numbers<'a> {
                     Number::Int(self.builder.exact(Modular { word, bounds: Some([a[0].min(b[0]), a[1].max(b[1])]) })?)
                 }
                 (Number::Float(a), Number::Float(b)) => {
-                    let bounds = [a.bounds[0].min(b.bounds[0]), a.bounds[1].max(b.bounds[1])];
+                    let bounds = [
+                        min_by(a.bounds[0], b.bounds[0], f64::total_cmp),
+                        max_by(a.bounds[1], b.bounds[1], f64::total_cmp),
+                    ];
                     Number::Float(Float::new(self.builder.choose(&condition, a.node, b.node, false), bounds))
                 }
                 _ => return refuse("the branches of a CASE have different types"),

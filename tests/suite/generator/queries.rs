@@ -162,7 +162,16 @@ impl Queries<'_> {
         }
         let inner = self.number(depth - 1);
         let operator = [Operator::Plus, Operator::Minus, Operator::Multiply][self.below(3)];
-        match self.below(10) {
+        match self.below(12) {
+            10 => {
+                let inner = cast(inner, DataType::Float64);
+                match self.below(4) {
+                    0 => floor(inner),
+                    1 => ceil(inner),
+                    2 => round(vec![inner, lit(self.rng.random_range(-2..4))]),
+                    _ => sqrt(abs(inner)),
+                }
+            }
             0..=2 => binary_expr(inner, operator, column),
             3 => binary_expr(lit(self.literal(index)), operator, inner),
             4 => binary_expr(inner, operator, lit(self.rng.random_range(-3..100i8))),
