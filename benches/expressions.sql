@@ -1,6 +1,6 @@
--- Filters with arithmetic, functions and scalar subqueries, and statistical aggregates, on 30 million rows.
+-- Filters with arithmetic, functions and scalar subqueries, statistical aggregates and grouping sets, on 30 million rows.
 CREATE TABLE t AS
-SELECT id, h % 60000 AS x, h / 7 % 100 AS k, h % 1000000000 AS big, h % 100000 / 100.0 AS f,
+SELECT id, h % 60000 AS x, h / 7 % 100 AS k, h % 1000000000 AS big, h % 100000 / 100.0 AS f, sqrt(h) AS root,
        CAST(h / 3 % 100000 / 100.0 AS DECIMAL(12, 2)) AS price, to_timestamp(1600000000 + h % 100000000) AS ts
 FROM (SELECT value AS id, value * 2654435761 % 4294967291 AS h FROM range(30000000));
 
@@ -29,3 +29,11 @@ SELECT k, round(stddev(price), 6) FROM t WHERE x > 100 /* vary */ GROUP BY k ORD
 SELECT median(x), quantile_cont(x, 0.99) FROM t WHERE k < 50 /* vary */;
 -- Any and all
 SELECT bool_or(x = 7 /* vary */), bool_and(big > 5) FROM t;
+-- Sum of doubles with two places
+SELECT round(sum(f)) FROM t WHERE k < 90 /* vary */;
+-- Sum of rounded doubles
+SELECT round(sum(round(root, 1)), -3) FROM t WHERE k < 90 /* vary */;
+-- Histogram of doubles
+SELECT floor(root / 1000) AS band, count(*) FROM t WHERE k < 90 /* vary */ GROUP BY band ORDER BY band;
+-- Rollup
+SELECT k, x % 10 AS digit, sum(price) FROM t WHERE x > 100 /* vary */ GROUP BY ROLLUP (k, x % 10) ORDER BY 1, 2;
