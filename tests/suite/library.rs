@@ -246,7 +246,7 @@ async fn wide_rows_and_stocks_filters_are_shared_among_partitions_sooner() {
     let values: ArrayRef = Arc::new(Int32Array::from_iter_values(0..100_000));
     let wide = RecordBatch::try_from_iter((0..8).map(|column| (format!("c{column}"), Arc::clone(&values)))).unwrap();
     let context = in_session(&[wide], "").await;
-    for (columns, more, partitions) in [("c0", "", 1), ("*", "", 4), ("c0", "AND sqrt(c2) < c3", 4)] {
+    for (columns, more, partitions) in [("c0", "", 1), ("*", "", 4), ("c0", "AND cbrt(c2) < c3", 4)] {
         let run = run(&context, &format!("SELECT {columns} FROM t WHERE c1 >= 5 {more}")).await;
         assert_eq!(run.plan.properties().partitioning.partition_count(), partitions);
         let mut values: Vec<_> =

@@ -87,23 +87,32 @@ impl Builder {
 
     fn absolute(&mut self, number: Number, data_type: &DataType) -> Translated<Number> {
         match number {
-            Number::Float(Float { node, bounds: [least, greatest], .. }) => {
+            Number::Float(Float { node, bounds: [least, greatest], fraction, .. }) => {
                 let magnitude = self.constant(u64::MAX >> 1);
                 let node = self.apply(Operator::And, node, magnitude);
-                Ok(Number::Float(Float::new(node, [0.0, greatest.max(-least)])))
+                let fraction = fraction.and_then(|own| {
+                    Some(Fraction::new(self.absolute_int(own.int, i64::MAX.into()).ok()?, own.divisor))
+                });
+                Ok(Number::Float(Float { fraction, ..Float::new(node, [0.0, greatest.max(-least)]) }))
             }
             Number::Int(int) => {
-                let [least, greatest] = int.bounds();
-                let limit = storage_range(data_type)[1].min(i64::MAX.into());
-                let Some(reach) = least.checked_neg().map(|far| far.max(greatest)).filter(|&reach| reach <= limit)
-                else {
-                    return refuse("its absolute value may overflow");
-                };
-                // Modulo 2^64, the one of a number and its negation that is not negative is the smaller.
-                let (plain, negated) = (self.word(int, 0), self.word(int.affine(-1, 0)?, 0));
-                let word = self.apply(Operator::Minimum, plain, negated);
-                self.exact(Modular { word, bounds: Some([0, reach]) }).map(Number::Int)
+                self.absolute_int(int, storage_range(data_type)[1].min(i64::MAX.into())).map(Number::Int)
             }
         }
+    }
+
+    /// Refuses a result that may exceed `limit`.
+    fn absolute_int(&mut self, int: Int, limit: i128) -> Translated<Int> {
+        let [least, greatest] = int.bounds();
+        if least >= 0 {
+            return Ok(int);
+        }
+        let Some(reach) = least.checked_neg().map(|far| far.max(greatest)).filter(|&reach| reach <= limit) else {
+            return refuse("its absolute value may overflow");
+        };
+        // Modulo 2^64, the one of a number and its negation that is not negative is the smaller.
+        let (plain, negated) = (self.word(int, 0), self.word(int.affine(-1, 0)?, 0));
+        let word = self.apply(Operator::Minimum, plain, negated);
+        self.exact(Modular { word, bounds: Some([0, reach]) })
     }
 }

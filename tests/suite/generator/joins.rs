@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, JoinType, Result};
 use datafusion::logical_expr::not_in_subquery;
@@ -41,6 +42,12 @@ impl Join {
             Keys::Unique => {
                 let columns = rows.schema().fields().iter().map(|field| col(field.name())).collect();
                 let order = vec![own_key.clone().sort(true, true), col("id").sort(true, true)];
+                // Stock's `first_value` fails on more groups than a dictionary's keys can number.
+                let narrow = DataType::Dictionary(DataType::Int8.into(), DataType::Utf8.into());
+                let dimension = match rows.schema().fields().iter().any(|field| *field.data_type() == narrow) {
+                    true => dimension.filter(col("id").lt(lit(i64::from(i8::MAX))))?,
+                    false => dimension,
+                };
                 dimension.distinct_on(vec![own_key.clone()], columns, Some(order))?
             }
         };
