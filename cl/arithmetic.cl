@@ -26,8 +26,11 @@ INLINE ulong float_to_signed(ulong a, ulong unused) { return (long)as_double(a);
 INLINE ulong float_from_signed(ulong a, ulong unused) { return as_ulong((double)(long)a); }
 INLINE ulong float_from_unsigned(ulong a, ulong unused) { return as_ulong((double)a); }
 INLINE ulong float_from_key64(ulong a, ulong unused) { return flip_negative(a); }
-INLINE ulong float_to_single(ulong a, ulong unused) { return as_ulong((double)(float)as_double(a)); }
 INLINE ulong float_to_key(ulong a, ulong unused) { return flip_negative(a); }
+
+// NVIDIA quirk: where it sees a quotient of singles rounded to a single, it divides singles, which OpenCL lets be
+// inexact. A zero that it learns only at the launch hides that.
+INLINE ulong float_to_single(ulong a, ulong zero) { return as_ulong((double)(float)as_double(a | zero)); }
 
 INLINE ulong float_from_key32(ulong a, ulong unused) {
   return as_ulong((double)as_float((uint)a ^ (uint)((int)a >> 31) >> 1));

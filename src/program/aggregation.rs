@@ -57,7 +57,7 @@ operators! {
     FloatFromUnsigned "float_from_unsigned" |a, _| (a as f64).to_bits(),
     FloatFromKey32 "float_from_key32" |a, _| float_from_key(a as i64, 4).to_bits(),
     FloatFromKey64 "float_from_key64" |a, _| float_from_key(a as i64, 8).to_bits(),
-    FloatToSingle "float_to_single" |a, _| f64::from(f64::from_bits(a) as f32).to_bits(),
+    FloatToSingle "float_to_single" |a, zero| f64::from(f64::from_bits(a | zero) as f32).to_bits(),
     FloatToKey "float_to_key" |a, _| float_key(f64::from_bits(a)) as u64,
 }
 

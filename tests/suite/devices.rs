@@ -248,3 +248,15 @@ fn a_dropped_search_for_devices_has_ended() {
     futures::FutureExt::now_or_never(datafusion_bwd::missing_gpu_advice());
     assert!(futures::FutureExt::now_or_never(datafusion_bwd::missing_gpu_advice()).is_some());
 }
+
+/// A driver that divides them as singles may be off in the last bit.
+#[tokio::test]
+async fn quotients_of_singles_are_rounded_correctly() {
+    let context = session(on_device());
+    let query = "SELECT max(v / CAST(7 AS REAL)) FROM t GROUP BY id ORDER BY id";
+    let create = "CREATE TABLE t AS SELECT value AS id, CAST(sqrt(value) AS REAL) AS v FROM range(500)";
+    let expected = text(&context, &format!("{create}; {query}")).await;
+    text(&context, "SELECT * FROM bwd_decompose('t')").await;
+    let run = run(&context, query).await;
+    assert_eq!((run.text(), run.metric("device_rows"), run.has("BwdAggregateExec")), (expected, 500, true));
+}

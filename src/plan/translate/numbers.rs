@@ -313,8 +313,9 @@ impl<'a> Numbers<'a> {
         if *data_type != DataType::Float32 {
             return float;
         }
+        let zero = self.builder.constant(0);
         Float::new(
-            self.builder.apply(Operator::FloatToSingle, float.node, float.node),
+            self.builder.apply(Operator::FloatToSingle, float.node, zero),
             float.bounds.map(|bound| f64::from(bound as f32)),
         )
     }
