@@ -98,33 +98,33 @@ INLINE uint2 test_set(global const Set *stored, global const uint *program, loca
   return (uint2)(inside, inside | undecided);
 }
 
+// The key of the bits of the double that `digits` stand for, unless `divisor` is 0. Both count from LONG_MIN.
+INLINE ulong key_of_digits(ulong digits, ulong divisor) {
+#ifdef FLOATS
+  if (divisor) return float_to_key(float_divide(float_from_signed(digits ^ LONG_MIN, 0), divisor), 0) ^ LONG_MIN;
+#endif
+  return digits;
+}
+
 // The least and the greatest value that one side may have.
-INLINE ulong2 side_of(Comparison comparison, int side, global const uint *program, uint code) {
+INLINE ulong2 side_of(Comparison comparison, int side, global const uint *program, uint code, ulong divisor) {
   Field field = comparison.sides[side];
   ulong least = field.offset + code * field.scale;
   if (comparison.tables_at[side]) least = program[comparison.tables_at[side] + least];
-  return (ulong2)(least, add_sat(least, field.slack));
-}
-
-INLINE ulong2 without_negative_zero(Comparison comparison, ulong2 side) {
+  ulong greatest = key_of_digits(add_sat(least, field.slack), divisor);
+  least = key_of_digits(least, divisor);
   if (comparison.has_negative_zero) {
-    side.x += side.x == comparison.negative_zero;
-    side.y += side.y == comparison.negative_zero;
+    least += least == comparison.negative_zero;
+    greatest += greatest == comparison.negative_zero;
   }
-  return side;
+  return (ulong2)(least, greatest);
 }
 
-// One bit each for whether a row surely passes, and whether it may.
-INLINE uint2 compare_sides(Comparison comparison, ulong2 left, ulong2 right) {
-  ulong2 a = without_negative_zero(comparison, left), b = without_negative_zero(comparison, right);
-  uint sure = comparison.equality ? a.x == b.y && a.y == b.x : a.y < b.x;
-  uint maybe = comparison.equality ? a.x <= b.y && b.x <= a.y : a.x < b.y;
-  return (uint2)(sure, maybe);
-}
-
-#ifdef FLOATS
-INLINE ulong key_of_digits(ulong digits, ulong divisor) {
-  return float_to_key(float_divide(float_from_signed(digits ^ LONG_MIN, 0), divisor), 0) ^ LONG_MIN;
+// The row's bit in each of two words: whether it surely passes, and whether it may.
+INLINE uint2 compare_sides(uint equality, ulong2 a, ulong2 b, uint row) {
+  uint sure = equality ? a.x == b.y && a.y == b.x : a.y < b.x;
+  uint maybe = equality ? a.x <= b.y && b.x <= a.y : a.x < b.y;
+  return (uint2)(sure << row, maybe << row);
 }
 
 // Row by row, as a division for each of 32 rows would swell the kernel that all other comparisons use.
@@ -137,23 +137,18 @@ INLINE uint2 test_digits(Comparison comparison, global const uint *program, glob
     UNROLL for (int side = 0; side < 2; side++) {
       Field field = comparison.sides[side];
       uint code = read_row(planes + field.planes_at + word, stride, field.count, row);
-      ulong2 ends = side_of(comparison, side, program, code);
-      ulong divisor = comparison.divisors[side];
-      sides[side] = divisor ? (ulong2)(key_of_digits(ends.x, divisor), key_of_digits(ends.y, divisor)) : ends;
+      sides[side] = side_of(comparison, side, program, code, comparison.divisors[side]);
     }
-    passing |= compare_sides(comparison, sides[0], sides[1]) << row;
+    passing |= compare_sides(comparison.equality, sides[0], sides[1], row);
   }
   return passing;
 }
-#endif
 
 INLINE uint2 test_comparison(global const Comparison *stored, global const uint *program,
                              global const uint *planes, uint stride, uint word, uint rows) {
   Comparison comparison = *stored;
-#ifdef FLOATS
   if (comparison.divisors[0] | comparison.divisors[1])
     return test_digits(comparison, program, planes, stride, word, rows);
-#endif
   uint codes[2][32];
   UNROLL for (int side = 0; side < 2; side++) {
     load_planes(codes[side], 0, 0, 32, planes, &stored->sides[side], stride, word);
@@ -172,8 +167,9 @@ INLINE uint2 test_comparison(global const Comparison *stored, global const uint 
   }
   uint2 passing = 0;
   EACH_ROW for (int row = 0; row < 32; row++) {
-    ulong2 a = side_of(comparison, 0, program, codes[0][row]), b = side_of(comparison, 1, program, codes[1][row]);
-    passing |= compare_sides(comparison, a, b) << row;
+    ulong2 a = side_of(comparison, 0, program, codes[0][row], 0);
+    ulong2 b = side_of(comparison, 1, program, codes[1][row], 0);
+    passing |= compare_sides(comparison.equality, a, b, row);
   }
   return passing;
 }
