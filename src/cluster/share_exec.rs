@@ -3,7 +3,6 @@
 use std::fmt::Formatter;
 use std::sync::{Arc, OnceLock};
 
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{DataFusionError, Result, human_readable_size, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -15,6 +14,7 @@ use futures::{FutureExt, TryFutureExt};
 use super::request::{Action, Request};
 use super::shares::Host;
 use crate::plan::{Facts, Plan, SharedWork, debug_by_name, leaf_methods, partition_of, properties};
+use crate::table::spawned;
 
 /// Brings the worker's share of a table up to date, and then plans and runs the scan of it.
 pub(super) struct BwdShareExec {
@@ -62,9 +62,7 @@ impl ExecutionPlan for BwdShareExec {
             (Arc::clone(&self.request), self.schema(), self.properties.partitioning.partition_count());
         let planning = self.planning.get_or_init(|| {
             // The transport keeps a dropped query's plan, where a mere future would go on holding the share's turn.
-            let task = SpawnedTask::spawn(async move { host.plan(&request).await });
-            let plan = async { task.await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))? };
-            plan.map_err(Arc::new).boxed().shared()
+            spawned(async move { host.plan(&request).await }).map_err(Arc::new).boxed().shared()
         });
         let batches = planning
             .clone()

@@ -11,8 +11,7 @@ use datafusion::arrow::compute::kernels::zip::zip;
 use datafusion::arrow::compute::{filter_record_batch, not};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
-use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::{DataFusionError, Result, not_impl_err};
+use datafusion::common::{Result, not_impl_err};
 use datafusion::datasource::sink::DataSink;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::Expr;
@@ -23,7 +22,7 @@ use super::filter::{Filter, physical};
 use super::leftover::true_rows;
 use super::translate::Expression;
 use super::{BwdTable, Command, Settings, count_batch, count_schema};
-use crate::table::{BatchReader, Execution, Format, Loader, Selection, StoredSegment};
+use crate::table::{BatchReader, Execution, Format, Loader, Selection, StoredSegment, spawned};
 
 #[derive(Debug)]
 pub(super) struct Sink(pub BwdTable);
@@ -87,11 +86,10 @@ impl Change {
         let filter = Arc::new(Filter::new(execution, &self.filters, &shared.schema, state.execution_props())?);
         let snapshot = &filter.execution.snapshot;
         let jobs = (0..snapshot.segments.len())
-            .map(|segment| SpawnedTask::spawn(Arc::clone(&self).change_segment(Arc::clone(&filter), segment)));
-        let mut changed =
-            stream::iter(jobs).buffered(threads).map_err(|error| DataFusionError::ExecutionJoin(error.into())).boxed();
+            .map(|segment| spawned(Arc::clone(&self).change_segment(Arc::clone(&filter), segment)));
+        let mut changed = stream::iter(jobs).buffered(threads).boxed();
         let (mut segments, mut count) = (Vec::new(), 0);
-        while let Some((replacements, rows)) = changed.try_next().await?.transpose()? {
+        while let Some((replacements, rows)) = changed.try_next().await? {
             segments.extend(replacements);
             count += rows;
         }

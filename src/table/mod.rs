@@ -28,7 +28,7 @@ pub(crate) use loader::Loader;
 use parking_lot::RwLock;
 pub(crate) use pass::settle_all;
 pub(crate) use placement::Use;
-pub(crate) use pool::{on_pool, on_pool_unless};
+pub(crate) use pool::{on_pool, on_pool_unless, spawned};
 pub(crate) use rewrite::{merge_small, reload};
 use selection::Part;
 pub(crate) use selection::{PART_ROWS, Selection};

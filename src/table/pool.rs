@@ -1,11 +1,12 @@
-//! CPU work off the async runtime.
+//! Work on other threads: CPU work off the async runtime, and tasks on it.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use datafusion::common::{Result, internal_datafusion_err};
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::{DataFusionError, Result, internal_datafusion_err};
 use futures::channel::oneshot;
 use parking_lot::Mutex;
 
@@ -31,6 +32,16 @@ where
         }
     });
     async { receiver.await.map_err(|_| internal_datafusion_err!("a bwd worker thread panicked"))? }
+}
+
+/// Starts `work` as a task of the async runtime at once. Dropping the future cancels it.
+pub(crate) fn spawned<T, F>(work: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T>> + Send + 'static,
+{
+    let task = SpawnedTask::spawn(work);
+    async { task.await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))? }
 }
 
 /// Does `work` in place if it is so `brief` that waking a thread would take longer, and otherwise on the pool.

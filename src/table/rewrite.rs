@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use datafusion::common::runtime::SpawnedTask;
-use datafusion::error::DataFusionError;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Format, Loader, Snapshot, StoredSegment};
+use super::{Format, Loader, Snapshot, StoredSegment, spawned};
 use crate::column::SEGMENT_ROWS;
 
 /// A segment below this is merged with a neighbour that is not much larger.
@@ -55,8 +53,7 @@ async fn rewrite_runs(format: &Arc<Format>, runs: Vec<(bool, Segments)>, by_bits
             return Ok(run);
         }
         let (loader, format) = (Loader::new(format, peers).by_bits(Arc::clone(by_bits)), Arc::clone(format));
-        let task = SpawnedTask::spawn(async move { reload(&run, &format, loader).await });
-        task.join().await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
+        spawned(async move { reload(&run, &format, loader).await }).await
     };
     stream::iter(Vec::from_iter(runs.into_iter().map(rewrite))).buffered(peers).try_concat().await
 }

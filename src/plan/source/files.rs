@@ -7,8 +7,7 @@ use datafusion::arrow::array::AsArray;
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::{DataFusionError, Result, exec_err, plan_err};
+use datafusion::common::{Result, exec_err, plan_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::execution::TaskContext;
 use datafusion::object_store::ObjectMeta;
@@ -19,7 +18,7 @@ use parking_lot::Mutex;
 use super::{FileReader, Listing, Tracker};
 use crate::column::Layout;
 use crate::plan::split::{Bits, Choice};
-use crate::table::{Format, Loader, Origin, Snapshot, StoredSegment, merge_small};
+use crate::table::{Format, Loader, Origin, Snapshot, StoredSegment, merge_small, spawned};
 
 /// Times that files are read again because they changed while they were being read.
 const MAX_ATTEMPTS: usize = 4;
@@ -162,7 +161,7 @@ impl Files {
         let (shares, context) = (self.reader.shares(files, session)?, session.task_ctx());
         let peers = shares.len();
         let tasks = shares.into_iter().map(|share| {
-            SpawnedTask::spawn(load_share(
+            spawned(load_share(
                 self.reader.clone(),
                 Loader::new(format, peers),
                 share,
@@ -171,8 +170,6 @@ impl Files {
                 Arc::clone(tracker),
             ))
         });
-        let tasks = tasks
-            .map(|task| async { task.join().await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))? });
         let mut segments: Vec<_> = futures::future::try_join_all(tasks).await?.into_iter().flatten().collect();
 
         // Only now is it known at which row each byte range of a file begins, and how many rows the file has.
