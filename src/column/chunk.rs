@@ -83,19 +83,22 @@ pub(super) struct Chunk {
 impl Chunk {
     /// `None` where the values span more than 64 bits.
     pub fn new<T: Integer>(values: &ScalarBuffer<T>, nulls: Option<NullBuffer>) -> Option<Self> {
+        Self::of_filled(filled(values, nulls.as_ref()), nulls)
+    }
+
+    fn of_filled<T: Integer>(values: ScalarBuffer<T>, nulls: Option<NullBuffer>) -> Option<Self> {
         let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
-        let Some(valid) = nulls.as_ref().map_or(Some(0), |nulls| nulls.valid_indices().next()) else {
+        if nulls.as_ref().is_some_and(|nulls| nulls.null_count() == values.len()) {
             let offsets = Offsets::U8(vec![0; values.len()].into());
             return Some(Self { offsets, bias: 0, encoding: None, nulls });
-        };
-        let values = filled(values, nulls.as_ref(), values.get(valid).copied()?);
+        }
         dispatch!(*SIMD, simd => narrow(simd, values, nulls))
     }
 
     /// `None` where the values have no [`Places`].
     pub fn of_digits(values: &ScalarBuffer<f64>, nulls: Option<NullBuffer>) -> Option<Self> {
-        let (places, keys) = Places::find(&filled(values, nulls.as_ref(), 0.0))?;
-        let chunk = Self::new(&keys.into(), nulls)?;
+        let (places, keys) = Places::find(&filled(values, nulls.as_ref()))?;
+        let chunk = Self::of_filled(keys.into(), nulls)?;
         Some(Self { encoding: chunk.encoding.map(|encoding| Encoding { places: Some(places), ..encoding }), ..chunk })
     }
 
@@ -134,9 +137,10 @@ impl Chunk {
     }
 }
 
-/// What lies under a NULL is arbitrary, and must not widen the codes.
-fn filled<T: ArrowNativeType>(values: &ScalarBuffer<T>, nulls: Option<&NullBuffer>, filler: T) -> ScalarBuffer<T> {
-    let Some(nulls) = nulls else { return values.clone() };
+/// What lies under a NULL is arbitrary, and must not widen the codes, so it becomes another row's value.
+fn filled<T: ArrowNativeType>(values: &ScalarBuffer<T>, nulls: Option<&NullBuffer>) -> ScalarBuffer<T> {
+    let Some(nulls) = nulls.filter(|nulls| nulls.null_count() > 0) else { return values.clone() };
+    let filler = nulls.valid_indices().next().map_or_default(|row| values[row]);
     let mut filled = values.to_vec();
     (!nulls.inner()).set_indices().for_each(|row| filled[row] = filler);
     filled.into()

@@ -128,12 +128,6 @@ pub(crate) fn encode(array: &dyn Array) -> Option<(Encoding, Vec<u64>)> {
     Some(codec.chunk(array)?.codes())
 }
 
-/// The codes of an array whose layout is an integer's, less its NULLs and the values that `encoding` lacks.
-pub(crate) fn codes_of(array: &dyn Array, encoding: &Encoding) -> Vec<u64> {
-    let Some(layout) = Layout::of(array.data_type()).filter(|layout| layout.is_integer()) else { return Vec::new() };
-    with_integer!(layout, T => dispatch!(*SIMD, simd => find_codes(simd, &integers::<T>(array), array.nulls(), encoding)))
-}
-
 #[simd]
 fn find_codes<S: Simd, T: Integer>(_: S, values: &[T], nulls: Option<&NullBuffer>, encoding: &Encoding) -> Vec<u64> {
     let (step, keys) = (ExactDivisor::new(encoding.step), encoding.base..=encoding.max_key());
@@ -244,16 +238,31 @@ impl Codec {
         take(values, &numbers, None).map(Some)
     }
 
+    /// The codes of strings, or of values that are stored as integers, less NULLs and those that `encoding` lacks.
+    pub fn codes_of(&self, encoding: &Encoding, array: &dyn Array) -> Result<Vec<u64>, ArrowError> {
+        Ok(match Layout::of(array.data_type()).filter(|layout| layout.is_integer()) {
+            Some(layout) => with_integer!(layout, T => {
+                dispatch!(*SIMD, simd => find_codes(simd, &integers::<T>(array), array.nulls(), encoding))
+            }),
+            None => self.find_strings(encoding, array)?.into_iter().flatten().collect(),
+        })
+    }
+
+    /// Each string's code, where it has one.
+    pub fn find_strings(&self, encoding: &Encoding, array: &dyn Array) -> Result<Vec<Option<u64>>, ArrowError> {
+        let Some(dictionary) = &self.dictionary else {
+            return Err(ArrowError::InvalidArgumentError(format!("{} has no strings", self.data_type)));
+        };
+        Ok(dictionary.find(array)?.into_iter().map(|number| encoding.code(number?.into())).collect())
+    }
+
     /// The codes of [`Self::strings`], in the order of those.
     pub fn ascending_codes(&self, encoding: &Encoding) -> Vec<u16> {
         let mut numbers = self.dictionary.as_ref().map_or_default(Dictionary::ascending);
         if *encoding == (Encoding { max_code: numbers.len().saturating_sub(1) as u64, ..Encoding::constant(0) }) {
             return numbers;
         }
-        numbers.retain_mut(|number| {
-            let key = i128::from(*number);
-            encoding.codes_between(key, key).map(|(code, _)| *number = code as u16).is_some()
-        });
+        numbers.retain_mut(|number| encoding.code((*number).into()).map(|code| *number = code as u16).is_some());
         numbers
     }
 

@@ -83,6 +83,12 @@ impl Dictionary {
         Some(UInt16Array::new(numbers?.into(), array.nulls().cloned()))
     }
 
+    /// The number of each string that it has already.
+    pub fn find(&self, array: &dyn Array) -> Result<Vec<Option<u16>>, ArrowError> {
+        let (strings, entries) = (cast(array, &DataType::Utf8View)?, self.entries.read());
+        Ok(strings.as_string_view().iter().map(|string| entries.numbers.get(string?).copied()).collect())
+    }
+
     /// Rows with the same `view` have the same string, which spares hashing and comparing it again.
     fn number<'a>(
         &self,

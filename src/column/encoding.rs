@@ -70,6 +70,10 @@ impl Encoding {
         self.key(self.max_code)
     }
 
+    pub fn code(&self, key: i128) -> Option<u64> {
+        self.codes_between(key, key).map(|(code, _)| code)
+    }
+
     /// The first and last code whose key lies in `first..=last`, if there is any.
     pub fn codes_between(&self, first: i128, last: i128) -> Option<(u64, u64)> {
         let (first, last) = (first.max(self.base), last.min(self.max_key()));

@@ -21,7 +21,7 @@ mod transpose;
 
 use std::sync::LazyLock;
 
-pub(crate) use codec::{Codec, Layout, codes_of, encode, float_from_key, float_key, scalar_key};
+pub(crate) use codec::{Codec, Layout, encode, float_from_key, float_key, scalar_key};
 pub(crate) use decoder::{Decoder, array_from_keys};
 pub(crate) use dictionary::has_narrow_keys;
 pub(crate) use encoding::{Encoding, Recoding, low_bits};

@@ -130,7 +130,7 @@ impl BwdAggregateExec {
             totals.push(self.totals(&selection, program).await?);
         }
         let grouped = Arc::clone(&self.grouped);
-        let is_brief = grouped.programs[0].cells() <= Totals::JOB_CELLS;
+        let is_brief = grouped.programs[0].cells() <= Totals::JOB_CELLS || !grouped.may_take_second_pass();
         let (second, mut totals) = on_pool_unless(is_brief, move || Ok((grouped.second_pass(&totals), totals))).await?;
         if let Some(program) = &second {
             totals.push(self.totals(&selection, program).await?);

@@ -26,7 +26,7 @@ use super::split::Choice;
 use super::stream::Output;
 use super::{Bits, Settings, Split};
 use crate::device::{self, Device};
-use crate::table::{Execution, Format, Loader, Snapshot, StoredSegment, Table, merge_small, reload};
+use crate::table::{Execution, Format, Loader, Snapshot, StoredSegment, Table, reload};
 
 /// A table of bitwise-decomposed columns. Clones share its rows.
 ///
@@ -254,7 +254,7 @@ impl BwdTable {
 
     /// The caller holds the writer's turn.
     pub(super) async fn replace_segments(&self, format: &Arc<Format>, segments: Vec<Arc<StoredSegment>>) -> Result<()> {
-        self.0.table.publish(Snapshot::assemble(format, merge_small(format, segments).await?).await?);
+        self.0.table.publish(Snapshot::merge(format, segments).await?);
         Ok(())
     }
 

@@ -154,6 +154,16 @@ impl Predicate {
         }
     }
 
+    /// Whether a row passes that is NULL in every column, if tests that say nothing of NULLs fail there.
+    pub fn passes_nulls(&self) -> bool {
+        match self {
+            Self::Member { set, .. } => set.has_null,
+            Self::Keys { .. } | Self::Compare(_) | Self::Computed(_) => false,
+            Self::All(parts) => parts.iter().all(Self::passes_nulls),
+            Self::Not(inner) => !inner.passes_nulls(),
+        }
+    }
+
     pub fn nesting(&self) -> usize {
         match self {
             Self::Member { .. } | Self::Keys { .. } | Self::Compare(_) | Self::Computed(_) => 0,

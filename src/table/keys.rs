@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use super::dispatch::Work;
 use super::pool::on_pool_unless;
 use super::{Execution, Selection, Task, Use};
-use crate::column::{Encoding, LINE_ROWS, Recoding};
+use crate::column::{Codec, Encoding, LINE_ROWS, Recoding};
 use crate::cpu::rescale;
 use crate::device::Marking;
 use crate::program::{ColumnFacts, KeyCollector, KeySet, Predicate};
@@ -28,14 +28,16 @@ const SMALL_SET_BYTES: usize = 256 << 10;
 /// Replaces ranks by words of 32 bits.
 pub(crate) type RankMap = Arc<dyn Fn(&mut [u64]) + Send + Sync>;
 
-/// An integer column of one table, matched with a column of another.
+/// A column of one table's integers or strings, matched with a column of another.
 pub(crate) struct KeyColumn {
-    pub execution: Arc<Execution>,
+    execution: Arc<Execution>,
     pub column: usize,
     /// The other column's domain. Keys are given as its ranks, and those that it lacks are left out.
-    pub target: Encoding,
+    target: Encoding,
+    /// For strings: the target's rank for each of this column's, or `u64::MAX`.
+    string_ranks: Option<Arc<[u64]>>,
     /// About how many rows of the other table will be tested.
-    pub tested_rows: usize,
+    tested_rows: usize,
 }
 
 /// What threads have filled, once they have all finished.
@@ -44,10 +46,28 @@ fn reclaim<T>(shared: Arc<T>) -> Result<T> {
 }
 
 impl KeyColumn {
+    /// `codec` and `target` are those of the other column.
+    pub fn new(
+        execution: Arc<Execution>,
+        column: usize,
+        (codec, target): (&Codec, Encoding),
+        tested_rows: usize,
+    ) -> Result<Self> {
+        let snapshot = &execution.snapshot;
+        let strings = snapshot.codec(column)?.strings(&snapshot.domain(column))?;
+        let found = strings.map(|strings| codec.find_strings(&target, &strings)).transpose()?;
+        let string_ranks = found.map(|ranks| ranks.into_iter().map(|rank| rank.unwrap_or(u64::MAX)).collect());
+        Ok(Self { execution, column, target, string_ranks, tested_rows })
+    }
+
     /// The rows of `predicate` whose keys lie within the target's bounds.
     fn selection(&self, predicate: &Predicate) -> Selection {
         let snapshot = &self.execution.snapshot;
-        let ranks = snapshot.domain(self.column).codes_between(self.target.base, self.target.max_key());
+        let domain = snapshot.domain(self.column);
+        let ranks = match self.string_ranks {
+            Some(_) => Some((0, domain.max_code)),
+            None => domain.codes_between(self.target.base, self.target.max_key()),
+        };
         let within = snapshot.member(self.column, ranks.map(Into::into).into_iter().collect(), false);
         Selection::new(snapshot, &predicate.clone().and(within))
     }
@@ -59,7 +79,7 @@ impl KeyColumn {
         column: Option<usize>,
         visit: impl Fn(&mut Vec<u64>, &mut [u64]) -> usize + Send + Sync + 'static,
     ) -> Result<usize> {
-        let (key, target) = (self.column, self.target);
+        let (key, target, string_ranks) = (self.column, self.target, self.string_ranks.clone());
         let weight = COLUMN_WEIGHT * if column.is_some() { 3 } else { 1 };
         let sums =
             self.execution.share(tasks, (weight, usize::MAX), move |Execution { snapshot, metrics, .. }, tasks| {
@@ -69,7 +89,12 @@ impl KeyColumn {
                     let (coded, _timer) = (segment.data.coded(key), metrics.output_time.timer());
                     for piece in pieces.into_iter().flat_map(|piece| piece.split(VECTOR_ROWS, &[])) {
                         piece.gather(key, &coded.planes, &mut keys);
-                        Recoding { from: coded.encoding, to: target }.apply(&mut keys);
+                        if let Some(table) = &string_ranks {
+                            rescale(&mut keys, segment.facts[key].on_codes(1, 0));
+                            keys.iter_mut().for_each(|key| *key = table[*key as usize]);
+                        } else {
+                            Recoding { from: coded.encoding, to: target }.apply(&mut keys);
+                        }
                         if let Some(column) = column {
                             piece.gather(column, &segment.data.coded(column).planes, &mut ranks);
                             rescale(&mut ranks, segment.facts[column].on_codes(1, 0));
@@ -87,8 +112,12 @@ impl KeyColumn {
         let (Self { execution, column, target, .. }, selection) = (self, self.selection(predicate));
         let (snapshot, rows) = (&execution.snapshot, selection.rows());
         let recoding = Recoding { from: snapshot.domain(*column), to: *target };
-        let hull = ColumnFacts::hull(selection.0.iter().map(|part| &snapshot.facts(part.segment)[*column]))
-            .and_then(|[first, last]| target.codes_between(recoding.from.key(first), recoding.from.key(last)));
+        let is_text = self.string_ranks.is_some();
+        let hull = ColumnFacts::hull(selection.0.iter().map(|part| &snapshot.facts(part.segment)[*column]));
+        let hull = hull.and_then(|[first, last]| match is_text {
+            true => Some((0, target.max_code)),
+            false => target.codes_between(recoding.from.key(first), recoding.from.key(last)),
+        });
         let expected = selection.allowing_for_skew((rows as f64 * predicate.selectivity()) as usize);
         let collector = KeyCollector::new(hull.unwrap_or_default().into(), target.max_code, expected, self.tested_rows);
         if rows >= MAX_KEYS {
@@ -100,7 +129,7 @@ impl KeyColumn {
         memory.try_grow(bytes)?;
         execution.table.note_use(*column, Use::Computed);
 
-        let work = match collector.words.zip(recoding.linear()) {
+        let work = match collector.words.zip(recoding.linear().filter(|_| !is_text)) {
             Some((words, (scale, offset))) => {
                 Work::Mark(Marking { column: *column, scale, offset: offset.wrapping_sub(collector.origin), words })
             }
@@ -115,7 +144,7 @@ impl KeyColumn {
             }
             let collector = Arc::clone(&collector);
             let add = self.read(tasks, None, move |keys, _| {
-                if step > 1 {
+                if is_text || step > 1 {
                     keys.retain(|&key| key <= max_code);
                 }
                 collector.add(keys);

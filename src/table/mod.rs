@@ -29,7 +29,7 @@ use parking_lot::RwLock;
 pub(crate) use pass::settle_all;
 pub(crate) use placement::Use;
 pub(crate) use pool::{on_pool, on_pool_unless, spawned};
-pub(crate) use rewrite::{merge_small, reload};
+pub(crate) use rewrite::reload;
 use selection::Part;
 pub(crate) use selection::{PART_ROWS, Selection};
 pub(crate) use snapshot::{Format, Origin, Snapshot, StoredSegment};

@@ -19,8 +19,7 @@ impl Snapshot {
     /// Where a column's doubles have common decimal places in some of them only, those are made again without.
     pub async fn assemble(format: &Arc<Format>, segments: Segments) -> Result<Self> {
         let snapshot = Self::new(Arc::clone(format), segments);
-        let lacks_places = |&column: &usize| snapshot.domain(column).places.is_none();
-        let by_bits: Arc<[usize]> = (0..snapshot.columns.len()).filter(lacks_places).collect();
+        let by_bits = snapshot.columns_without_places();
         let differs = |segment: &Arc<StoredSegment>| {
             let mut coded = by_bits.iter().filter_map(|&column| segment.data.columns[column].as_coded());
             coded.any(|coded| coded.encoding.places.is_some())
@@ -30,6 +29,17 @@ impl Snapshot {
         }
         let runs = snapshot.segments.iter().map(|segment| (differs(segment), vec![Arc::clone(segment)])).collect();
         Ok(Self::new(Arc::clone(format), rewrite_runs(format, runs, &by_bits).await?))
+    }
+
+    /// As [`Self::assemble`], with small neighbours merged.
+    pub async fn merge(format: &Arc<Format>, segments: Segments) -> Result<Self> {
+        let apart = Self::new(Arc::clone(format), segments);
+        let by_bits = apart.columns_without_places();
+        Self::assemble(format, rewrite_runs(format, small_runs(apart.segments), &by_bits).await?).await
+    }
+
+    fn columns_without_places(&self) -> Arc<[usize]> {
+        (0..self.columns.len()).filter(|&column| self.domain(column).places.is_none()).collect()
     }
 }
 
@@ -58,8 +68,8 @@ async fn rewrite_runs(format: &Arc<Format>, runs: Vec<(bool, Segments)>, by_bits
     stream::iter(Vec::from_iter(runs.into_iter().map(rewrite))).buffered(peers).try_concat().await
 }
 
-/// Merges small neighbours, as a binary counter carries, so that a row is rewritten only a few times.
-pub(crate) async fn merge_small(format: &Arc<Format>, segments: Segments) -> Result<Segments> {
+/// Marks runs of small neighbours, as a binary counter carries, so that a row is rewritten only a few times.
+fn small_runs(segments: Segments) -> Vec<(bool, Segments)> {
     let mut runs: Vec<(usize, Segments)> = Vec::new();
     for segment in segments {
         let (mut rows, mut run) = (segment.data.rows, vec![segment]);
@@ -74,5 +84,5 @@ pub(crate) async fn merge_small(format: &Arc<Format>, segments: Segments) -> Res
         }
         runs.push((rows, run));
     }
-    rewrite_runs(format, runs.into_iter().map(|(_, run)| (run.len() > 1, run)).collect(), &Arc::default()).await
+    runs.into_iter().map(|(_, run)| (run.len() > 1, run)).collect()
 }

@@ -93,6 +93,89 @@ async fn decomposed_dimensions_are_indexed_on_the_device() {
     }
 }
 
+/// Keys are NULL, missing or unused on either side, and their strings are numbered differently.
+const SHOPS: &str = "
+    CREATE TABLE sale AS SELECT value AS id, value % 7 AS amount, nullif(value * 13 % 700, 130) AS shop,
+        nullif(concat('c', value * 31 % 90), 'c44') AS code FROM range(30000);
+    CREATE TABLE shop AS SELECT value + 100 AS id, nullif(value * 3, 141) AS sparse, nullif(value % 9, 4) AS size,
+        nullif(concat('c', value % 120), 'c7') AS code, value / 4.0 AS rent FROM range(400);
+    CREATE TABLE land AS SELECT arrow_cast(nullif(concat('c', 140 - value), 'c61'), 'Dictionary(Int32, Utf8)') AS code,
+        arrow_cast(concat('c', value * 2), 'LargeUtf8') AS other, concat('zone ', value % 4) AS zone, value AS tax FROM range(100)";
+
+/// Each query gives stock's rows, with and without decomposed dimensions. Returns the runs.
+async fn on_shops(queries: &[&str]) -> Vec<Run> {
+    let (ours, stock, mut runs) = (session(on_device()), stock(), Vec::new());
+    text(&ours, SHOPS).await;
+    text(&stock, SHOPS).await;
+    for table in ["sale", "shop", "land"] {
+        text(&ours, &format!("SELECT * FROM bwd_decompose('{table}')")).await;
+        for query in queries {
+            let run = run(&ours, query).await;
+            assert_eq!(run.text(), text(&stock, query).await, "{query}");
+            runs.push(run);
+        }
+    }
+    runs
+}
+
+fn assert_looked_up(run: Run) {
+    let is_stocks = run.has("BwdScanExec") || run.explain().contains("stock_joins");
+    assert!(!is_stocks && run.metric("device_rows") >= 30_000, "{}", run.explain());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn strings_are_keys_of_lookups() {
+    let runs = on_shops(&[
+        "SELECT zone, land.code, sum(amount * tax) FROM sale JOIN land ON sale.code = land.code GROUP BY 1, 2 ORDER BY 2",
+        "SELECT sum(amount + tax) FROM sale JOIN land ON sale.code = other WHERE zone < 'zone 3'",
+        "SELECT sum(id) FROM sale WHERE code IN (SELECT code FROM shop WHERE size = 2)",
+        "SELECT sum(id) FROM sale WHERE code NOT IN (SELECT other FROM land)",
+        "SELECT sum(id) FROM sale WHERE NOT EXISTS (SELECT 1 FROM land WHERE land.code = sale.code)",
+        "SELECT zone, count(*) FROM sale JOIN shop ON shop = shop.id JOIN land ON shop.code = land.code GROUP BY 1 ORDER BY 1",
+    ]);
+    runs.await.into_iter().for_each(assert_looked_up);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn stocks_join_hands_its_exact_strings_down_to_the_scan() {
+    let query = "SELECT bit_xor(sale.id + size), count(*) FROM shop JOIN sale ON sale.code = shop.code WHERE size = 2";
+    for run in on_shops(&[query]).await {
+        let yielded = run.metric_of("BwdScanExec", "output_rows");
+        assert!(run.has("BwdKeysExec") && yielded < 15_000, "{yielded} rows of {}", run.explain());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn outer_joins_are_lookups_that_may_miss() {
+    let runs = on_shops(&[
+        "SELECT size, count(*), count(s.id), sum(rent), min(s.code) FROM sale LEFT JOIN shop s ON shop = s.id GROUP BY 1 ORDER BY 1",
+        "SELECT coalesce(s.code, 'none'), max(s.id + amount) FROM shop s RIGHT JOIN sale ON shop = sparse GROUP BY 1 ORDER BY 1",
+        "SELECT sum(sale.id) FROM sale LEFT JOIN shop s ON shop = s.id WHERE s.id IS NULL",
+        "SELECT count(*) FROM sale LEFT JOIN shop s ON shop = sparse WHERE size IS NULL OR size > amount",
+        "SELECT count(*), sum(size) FROM sale LEFT JOIN shop s ON shop = s.id AND size = 2 AND rent > 80",
+        "SELECT count(*), sum(size) FROM sale LEFT JOIN shop s ON shop = s.id AND s.code = 'c1234'",
+        "SELECT zone, count(size), sum(tax) FROM sale LEFT JOIN shop s ON shop = s.id LEFT JOIN land ON s.code = land.code \
+         GROUP BY 1 ORDER BY 1",
+        "SELECT zone, count(size) FROM sale LEFT JOIN (shop s JOIN land ON s.code = land.code) ON shop = s.id GROUP BY 1 ORDER BY 1",
+        "SELECT count(*), count(tax) FROM sale JOIN shop s ON shop = s.id LEFT JOIN land ON s.code = other \
+         WHERE zone IS DISTINCT FROM 'zone 2'",
+    ]);
+    runs.await.into_iter().for_each(assert_looked_up);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_an_outer_lookup_cannot_do_is_stocks() {
+    let runs = on_shops(&[
+        "SELECT count(*), sum(rent) FROM sale LEFT JOIN shop s ON shop = size",
+        "SELECT count(*), sum(rent) FROM sale LEFT JOIN shop s ON shop = s.id WHERE NOT EXISTS (SELECT 1 FROM land WHERE tax = size * 20)",
+        "SELECT count(*), sum(rent) FROM sale LEFT JOIN shop s ON shop = s.id WHERE NOT EXISTS (SELECT 1 FROM land WHERE other = s.code)",
+        "SELECT count(*), sum(rent) FROM sale LEFT JOIN shop s ON shop = s.id AND amount > 3",
+    ]);
+    for run in runs.await {
+        assert!(run.has("HashJoinExec") || run.explain().contains("stock_joins"), "{}", run.explain());
+    }
+}
+
 #[tokio::test]
 async fn an_index_that_the_memory_pool_refuses_leaves_the_join_to_stock() {
     let context = session(on_device());

@@ -28,15 +28,27 @@ const ROWS_PER_SCANNED_ROW: usize = 4;
 const CODED_ROWS_PER_SCANNED_ROW: usize = 64;
 /// Up to this many rows, it costs little whatever the scan yields.
 pub(super) const SMALL_ROWS: usize = 1 << 16;
+/// A dimension may have a few strings as keys, and one for this many rows that the scan yields.
+const SCANNED_ROWS_PER_STRING: usize = 32;
+const FEW_STRINGS: usize = 1 << 11;
 const MIN_ROW_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
     Inner,
+    /// It keeps the rows that have no match too.
+    Outer,
     Semi,
     Anti,
     /// An anti join in which NULL may equal anything.
     NotIn,
+}
+
+impl Kind {
+    /// Such a join is a lookup only where the dimension's keys are unique.
+    pub fn yields_columns(self) -> bool {
+        matches!(self, Self::Inner | Self::Outer)
+    }
 }
 
 #[derive(Clone)]
@@ -52,6 +64,8 @@ pub(super) enum Source {
 pub(in crate::plan) struct Dimension {
     pub(super) source: Source,
     pub(super) kind: Kind,
+    /// Whether this join or one that it hangs from is an outer one.
+    pub(super) is_optional: bool,
     /// Where its columns lie among all. The expressions here are over all.
     pub(super) columns: Range<usize>,
     /// Over a column that comes before this dimension's.
@@ -77,6 +91,10 @@ fn rows_read(plan: &Plan) -> Option<usize> {
     })
 }
 
+fn is_text(field: &Field) -> bool {
+    Layout::of(field.data_type()) == Some(Layout::Text)
+}
+
 /// `expr` once `by` more columns come before its own.
 fn shifted(expr: &Expression, by: usize, fields: &[Arc<Field>]) -> Option<Expression> {
     substitute(expr, |column| Arc::new(Column::new(fields[column + by].name(), column + by))).ok()
@@ -91,6 +109,8 @@ impl<'a> Input<'a> {
             _ if join.null_equality != NullEquality::NullEqualsNothing => return None,
             Inner => (Kind::Inner, None),
             _ if join.filter.is_some() || join.on.len() > 1 => return None,
+            Left => (Kind::Outer, Some(JoinSide::Left)),
+            Right => (Kind::Outer, Some(JoinSide::Right)),
             LeftSemi => (Kind::Semi, Some(JoinSide::Left)),
             RightSemi => (Kind::Semi, Some(JoinSide::Right)),
             LeftAnti => (anti, Some(JoinSide::Left)),
@@ -128,6 +148,11 @@ impl<'a> Input<'a> {
             count => (0..count).rev().max_by_key(|&index| (pairs[index].2, distinct(&pairs[index].1)))?,
         };
         let (key, own_key, _) = pairs.remove(best);
+        // It would drop rows of the dimension that it hangs from, where it must drop the scanned ones.
+        if kind != Kind::Outer && input.is_optional(&key) {
+            return None;
+        }
+        let first = input.dimensions.len();
         let mut columns = match other.filter(|other| other.can_be_indexed_by(&own_key)) {
             Some(other) => input.add_table(other, kind, Arc::clone(&key), &own_key)?,
             None => {
@@ -136,12 +161,12 @@ impl<'a> Input<'a> {
                 input.add_plan(plan, statistics.clone()?, is_held, kind, Arc::clone(&key), &own_key)?
             }
         };
-        if kind != Kind::Inner {
-            return Some(input);
+        match kind {
+            // The scanned side has the same value, and needs no lookup for it.
+            Kind::Inner => _ = column_of(&own_key).inspect(|&column| columns[column] = key),
+            Kind::Outer => input.make_optional(first),
+            _ => return Some(input),
         }
-
-        // The scanned side has the same value, and needs no lookup for it.
-        column_of(&own_key).inspect(|&column| columns[column] = key);
         let own_column = |column: usize| Arc::clone(&columns[column]);
         for (key, own_key, _) in pairs {
             input.filters.push(Arc::new(BinaryExpr::new(key, Operator::Eq, substitute(&own_key, own_column).ok()?)));
@@ -156,6 +181,22 @@ impl<'a> Input<'a> {
         let at = if side == JoinSide::Left { input.columns.len() } else { 0 };
         input.columns.splice(at..at, columns);
         Some(input)
+    }
+
+    /// Whether an outer join may make a column of `expr` NULL.
+    fn is_optional(&self, expr: &Expression) -> bool {
+        let (columns, mut optional) = (collect_columns(expr), self.dimensions.iter().filter(|side| side.is_optional));
+        optional.any(|dimension| columns.iter().any(|column| dimension.columns.contains(&column.index())))
+    }
+
+    /// Lets the dimensions from this one on be NULL.
+    fn make_optional(&mut self, first: usize) {
+        for dimension in &mut self.dimensions[first..] {
+            dimension.is_optional = true;
+            for field in &mut self.fields[dimension.columns.clone()] {
+                Arc::make_mut(field).set_nullable(true);
+            }
+        }
     }
 
     /// The larger table is scanned. Of a table and itself, the side is looked up whose key is most like a row number.
@@ -181,24 +222,33 @@ impl<'a> Input<'a> {
             && (self.dimensions.is_empty() || Star::can_join(self))
     }
 
-    fn has_room_for(&self, rows: usize, per_scanned_row: usize) -> bool {
-        rows <= SMALL_ROWS.max(self.scan.filter.estimate().saturating_mul(per_scanned_row))
+    fn has_room_for(&self, kind: Kind, rows: usize, per_scanned_row: usize) -> bool {
+        // Where an outer join keeps all of the smaller table, the other's keys mostly repeat.
+        (kind != Kind::Outer || rows <= self.scan.filter.execution.snapshot.rows)
+            && rows <= SMALL_ROWS.max(self.scan.filter.estimate().saturating_mul(per_scanned_row))
+    }
+
+    /// Whether it pays to find this many strings in a dictionary, which one thread does.
+    fn has_time_for(&self, strings: usize) -> bool {
+        strings <= (self.scan.filter.estimate() / SCANNED_ROWS_PER_STRING).clamp(FEW_STRINGS, SMALL_ROWS)
     }
 
     /// Adds `other` as a dimension, with its own hanging from it, and returns its columns.
     fn add_table(&mut self, other: Self, kind: Kind, key: Expression, own_key: &Expression) -> Option<Vec<Expression>> {
         let (filter, own_key, first) = (&other.scan.filter, other.resolve(own_key).ok()?, self.fields.len());
         let (snapshot, rows) = (&filter.execution.snapshot, filter.estimate());
-        if !self.has_room_for(rows, CODED_ROWS_PER_SCANNED_ROW) {
+        let (column, domain) = Scope::of(snapshot).key_column(&own_key).ok()?;
+        let strings = if is_text(&other.fields[column]) { domain.max_code as usize + 1 } else { 0 };
+        if !self.has_room_for(kind, rows, CODED_ROWS_PER_SCANNED_ROW) || !self.has_time_for(strings) {
             return None;
         }
-        let (_, domain) = Scope::of(snapshot).key_column(&own_key).ok()?;
         self.fields.extend(other.fields);
         let shift = |expr: &Expression| shifted(expr, first, &self.fields);
         let shift_all = |exprs: &[Expression]| exprs.iter().map(shift).collect::<Option<Vec<_>>>();
         self.dimensions.push(Dimension {
             source: Source::Table(Arc::clone(filter)),
             kind,
+            is_optional: false,
             columns: first..first + snapshot.columns.len(),
             key,
             own_key: shift(&own_key)?,
@@ -229,21 +279,24 @@ impl<'a> Input<'a> {
         own_key: &Expression,
     ) -> Option<Vec<Expression>> {
         let rows = statistics.num_rows.get_value().copied();
-        let is_small =
-            rows.or_else(|| rows_read(plan)).map_or(is_held, |rows| self.has_room_for(rows, ROWS_PER_SCANNED_ROW));
-        if !is_small || plan.boundedness().is_unbounded() {
+        let key_field = Field::new(sql(own_key), own_key.data_type(&plan.schema()).ok()?, true);
+        let is_small = |rows: usize| {
+            self.has_room_for(kind, rows, ROWS_PER_SCANNED_ROW) && (!is_text(&key_field) || self.has_time_for(rows))
+        };
+        if !rows.or_else(|| rows_read(plan)).map_or(is_held, is_small) || plan.boundedness().is_unbounded() {
             return None;
         }
         let (schema, first, rows) = (plan.schema(), self.fields.len(), rows.unwrap_or(0));
         let distinct =
             column_of(own_key).and_then(|key| statistics.column_statistics[key].distinct_count.get_value().copied());
         self.fields.extend(schema.fields().iter().cloned());
-        self.fields.push(Arc::new(Field::new(sql(own_key), own_key.data_type(&schema).ok()?, true)));
+        self.fields.push(Arc::new(key_field));
         let column = |column: usize| Arc::new(Column::new(self.fields[column].name(), column)) as Expression;
         let mut columns: Vec<_> = (first..self.fields.len()).map(column).collect();
         self.dimensions.push(Dimension {
             source: Source::Plan { plan: Arc::clone(plan), statistics, key: Arc::clone(own_key) },
             kind,
+            is_optional: false,
             columns: first..self.fields.len(),
             key,
             own_key: columns.pop()?,

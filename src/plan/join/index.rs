@@ -63,6 +63,8 @@ pub(super) struct Link {
 struct Indexed {
     rows: Predicate,
     keys: Arc<KeySet>,
+    /// [`Link::has_key`], on the other side's local columns.
+    has_key: Predicate,
 }
 
 pub(super) struct Index<'a> {
@@ -137,18 +139,19 @@ impl<'a> Index<'a> {
             (self.link(dimension), &self.sides[dimension]);
         let rows = self.joined_rows(dimension).await?.and(local_filter.clone());
         let (keys, count) = self.key_set(dimension, &rows).await?;
-        if *kind == Kind::Inner && keys.count() < count {
+        if kind.yields_columns() && keys.count() < count {
             return Err(Failure(format!("the key {name} is not unique")));
         }
         let has_key = self.lower(self.owner(*key), has_key).await?;
         let matched = Predicate::keys(self.local(*key), Arc::clone(&keys)).and(has_key.clone());
-        let Indexed { rows, .. } = self.indexed[dimension].get_or_init(|| Indexed { rows, keys });
+        let Indexed { rows, has_key, .. } = self.indexed[dimension].get_or_init(|| Indexed { rows, keys, has_key });
         let any = async |predicate: Predicate| {
             let selection = Selection::new(&execution.snapshot, &predicate);
             execution.count(&selection, selection.rows_to_test()).await.map(|count| count > 0)
         };
         Ok(match kind {
             Kind::Inner | Kind::Semi => matched,
+            Kind::Outer => Predicate::TRUE,
             Kind::Anti => !matched,
             Kind::NotIn
                 if any(rows.clone().and(execution.snapshot.member(own_key.column, Vec::new(), true))).await? =>
@@ -156,7 +159,7 @@ impl<'a> Index<'a> {
                 !Predicate::TRUE
             }
             Kind::NotIn if count == 0 && !any(rows.clone()).await? => Predicate::TRUE,
-            Kind::NotIn => (!matched).and(has_key),
+            Kind::NotIn => (!matched).and(has_key.clone()),
         })
     }
 
@@ -166,16 +169,15 @@ impl<'a> Index<'a> {
         Ok((Arc::new(keys), count))
     }
 
-    /// The same predicate on the local columns of `side`, for its rows that find their matches.
+    /// The same predicate on the local columns of `side`, for the rows that its joins keep.
     pub fn lower<'b>(&'b self, side: usize, predicate: &'b Predicate) -> BoxFuture<'b, Attempt<Predicate>> {
         let lowered = async move {
             if let Some(dimension) = self.only_branch(side, predicate) {
-                if self.tests.fetch_add(1, Ordering::Relaxed) >= MAX_TESTS {
-                    return Err(Failure(format!("it has more than {MAX_TESTS} separate tests on joined tables")));
-                }
-                let rows = self.lower(dimension, predicate).await?.and(self.indexed(dimension)?.rows.clone());
-                let (set, _) = self.key_set(dimension, &rows).await?;
-                return Ok(Predicate::keys(self.local(self.link(dimension).key), set));
+                // Rows without a match are in no set of keys, so they can only pass its negation.
+                return match self.link(dimension).kind == Kind::Outer && predicate.passes_nulls() {
+                    true => Ok(!self.matching(dimension, &!predicate.clone()).await?),
+                    false => self.matching(dimension, predicate).await,
+                };
             }
             Ok(match predicate {
                 Predicate::Member { column, set } => {
@@ -208,6 +210,17 @@ impl<'a> Index<'a> {
             })
         };
         lowered.boxed()
+    }
+
+    /// The rows of the side that `dimension` hangs from, among those that the join keeps, whose match passes `predicate`.
+    async fn matching(&self, dimension: usize, predicate: &Predicate) -> Attempt<Predicate> {
+        if self.tests.fetch_add(1, Ordering::Relaxed) >= MAX_TESTS {
+            return Err(Failure(format!("it has more than {MAX_TESTS} separate tests on joined tables")));
+        }
+        let (Link { kind, key, .. }, Indexed { rows, has_key, .. }) = (self.link(dimension), self.indexed(dimension)?);
+        let (set, _) = self.key_set(dimension, &self.lower(dimension, predicate).await?.and(rows.clone())).await?;
+        let matching = Predicate::keys(self.local(*key), set);
+        Ok(if *kind == Kind::Outer { matching.and(has_key.clone()) } else { matching })
     }
 
     async fn lower_operand(&self, side: usize, operand: &Operand) -> Attempt<Operand> {
@@ -244,7 +257,7 @@ impl<'a> Index<'a> {
                     (self.link(next).key, Arc::new(follow) as RankMap)
                 }
             };
-            let Indexed { rows, keys } = self.indexed(dimension)?;
+            let Indexed { rows, keys, .. } = self.indexed(dimension)?;
             Ok(self.link(dimension).own_key.table(rows, keys, self.local(column), map, self.memory).await?)
         };
         table.boxed()
@@ -276,7 +289,8 @@ impl<'a> Index<'a> {
         };
         let words = try_join_all((0..joined.domain.width().div_ceil(32).max(1)).map(word)).await?;
         let ranks = (0..).zip(&*seen).filter(|(_, flag)| flag.load(Ordering::Relaxed)).map(|(rank, _)| rank);
-        let lookup = Lookup { key: self.link(dimension).key, keys: Arc::clone(&self.indexed(dimension)?.keys), words };
+        let (&Link { kind, key, .. }, keys) = (self.link(dimension), Arc::clone(&self.indexed(dimension)?.keys));
+        let lookup = Lookup { key, keys, words, may_miss: kind == Kind::Outer };
         Ok((lookup, list_ranks.then(|| ranks.collect())))
     }
 }

@@ -18,7 +18,7 @@ use futures::{TryStreamExt, stream};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use crate::column::{Encoding, codes_of};
+use crate::column::Encoding;
 use crate::plan::dynamic::DynamicFilter;
 use crate::plan::explain::{Facts, sql};
 use crate::plan::operator::{Plan, debug_by_name};
@@ -94,7 +94,9 @@ impl Seen {
             let worthwhile = self.rows < target.rows.min(MAX_KEYS / partitions);
             match ranks {
                 Some(ranks) if worthwhile && self.memory.try_grow(8 * batch.num_rows()).is_ok() => {
-                    ranks.push(codes_of(&target.key.evaluate(batch)?.into_array(batch.num_rows())?, &target.domain))
+                    let keys = target.key.evaluate(batch)?.into_array(batch.num_rows())?;
+                    let codec = target.filter.rows.execution.snapshot.codec(target.column)?;
+                    ranks.push(codec.codes_of(&target.domain, &keys)?)
                 }
                 _ => *ranks = None,
             }

@@ -11,7 +11,7 @@ use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_expr::utils::collect_columns;
 use futures::future::{try_join, try_join_all};
 
-use super::dimension::{Dimension, Kind, SMALL_ROWS, Source};
+use super::dimension::{Dimension, SMALL_ROWS, Source};
 use super::index::{Attempt, Index, Link, Side};
 use crate::column::{Encoding, Layout, Places};
 use crate::plan::aggregate::{BwdAggregateExec, Grouping};
@@ -25,7 +25,7 @@ use crate::plan::translate::{
     Expression, JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, Scope, Translated, column_of, looking_up,
     refuse, translate_filter,
 };
-use crate::program::Predicate;
+use crate::program::{Aggregation, Predicate};
 use crate::table::{Execution, Format, KeyColumn, Loader, Snapshot};
 
 /// What becomes of the joined rows.
@@ -96,7 +96,7 @@ impl Star {
         };
         let mut joined = self.columns(self.dimensions.iter().map(snapshot));
         for dimension in &self.dimensions {
-            if dimension.kind == Kind::Inner && dimension.seems_to_repeat_keys {
+            if dimension.kind.yields_columns() && dimension.seems_to_repeat_keys {
                 return refuse(format!("the key {} is not unique", sql(&dimension.own_key)));
             }
             let columns = joined.columns[dimension.columns.clone()].iter_mut();
@@ -127,8 +127,10 @@ impl Star {
         for (dimension, snapshot) in self.dimensions.iter().zip(snapshots) {
             for &index in self.used.range(dimension.columns.clone()) {
                 let column = index - dimension.columns.start;
-                let joined = |domain| JoinedColumn { snapshot: Arc::clone(&snapshot), column, domain, ranks: None };
-                columns[index] = snapshot.columns[column].domain.ok().map(joined);
+                let (snapshot, is_optional) = (Arc::clone(&snapshot), dimension.is_optional);
+                let domain = snapshot.columns[column].domain.ok();
+                columns[index] =
+                    domain.map(|domain| JoinedColumn { snapshot, column, domain, ranks: None, is_optional });
             }
         }
         JoinedColumns { schema: Arc::clone(&self.schema), columns }
@@ -176,12 +178,12 @@ impl Star {
             let ((key, target), (own_key, _)) =
                 (scope.key_column(&dimension.key)?, scope.key_column(&dimension.own_key)?);
             let tested = sides.iter().find(|side| side.columns.contains(&key));
-            let own_key = KeyColumn {
-                execution: Arc::clone(&execution),
-                column: own_key - dimension.columns.start,
-                target,
-                tested_rows: tested.map_or(0, |side| side.execution.snapshot.rows),
-            };
+            let own_key = KeyColumn::new(
+                Arc::clone(&execution),
+                own_key - dimension.columns.start,
+                (scope.codec(key)?, target),
+                tested.map_or(0, |side| side.execution.snapshot.rows),
+            )?;
             links.push(Link {
                 kind: dimension.kind,
                 key,
@@ -230,7 +232,8 @@ impl Star {
             let values = look_up(&index, program.columns().collect(), false, &mut joined, &mut lookups);
             let conditions = try_join_all(program.conditions.iter().map(|condition| index.lower(0, condition)));
             let ((), conditions) = try_join(values, conditions).await?;
-            *program = Arc::new(looking_up(program, &lookups, conditions));
+            let sparse = self.dimensions.iter().any(|dimension| !dimension.is_optional);
+            *program = Arc::new(Aggregation { conditions, sparse, ..looking_up(program, &lookups) });
         }
         Ok(Arc::new(BwdAggregateExec::new(Arc::new(filter), grouped, grouping, dynamic, schema)))
     }

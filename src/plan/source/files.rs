@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use super::{FileReader, Listing, Tracker};
 use crate::column::Layout;
 use crate::plan::split::{Bits, Choice};
-use crate::table::{Format, Loader, Origin, Snapshot, StoredSegment, merge_small, spawned};
+use crate::table::{Format, Loader, Origin, Snapshot, StoredSegment, spawned};
 
 /// Times that files are read again because they changed while they were being read.
 const MAX_ATTEMPTS: usize = 4;
@@ -144,7 +144,7 @@ impl Files {
                 held = versions(&files).cloned().collect();
             }
             if settled {
-                return Ok((Snapshot::assemble(format, merge_small(format, segments).await?).await?, held));
+                return Ok((Snapshot::merge(format, segments).await?, held));
             }
             files = now;
         }

@@ -192,6 +192,10 @@ impl Grouped {
         Ok(Self { programs, keys, outputs, floats })
     }
 
+    pub fn may_take_second_pass(&self) -> bool {
+        self.outputs.iter().any(|(output, _)| matches!(output, Output::Variance(Moments::Floats { .. })))
+    }
+
     /// One more program, if the totals of the others ask for it. Its own go after them.
     pub fn second_pass(&self, totals: &[Totals]) -> Option<Arc<Aggregation>> {
         self.floats.second_pass(&self.programs[0], &totals[0]).map(Arc::new)

@@ -11,7 +11,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 
 use super::arithmetic::Builder;
 use crate::column::Encoding;
-use crate::program::{Aggregation, KeySet, Node, NodeId, Predicate};
+use crate::program::{Aggregation, KeySet, Node, NodeId, Operator};
 use crate::table::Snapshot;
 
 /// Up to this many possible values, a joined column's groups are numbered by those that occur.
@@ -25,6 +25,8 @@ pub(in crate::plan) struct JoinedColumn {
     pub domain: Encoding,
     /// In order, and at least those that joined rows have. `None` stands for all.
     pub ranks: Option<Vec<u64>>,
+    /// Whether an outer join makes it NULL in rows without a match.
+    pub is_optional: bool,
 }
 
 /// The scanned table's columns, and then those of all joined tables.
@@ -40,16 +42,21 @@ pub(in crate::plan) struct Lookup {
     pub keys: Arc<KeySet>,
     /// By position in `keys`: the ranks' low words and, if they have any, their high ones.
     pub words: Vec<ScalarBuffer<u32>>,
+    /// Whether rows are looked up whose key is none of `keys`. They find an arbitrary rank.
+    pub may_miss: bool,
 }
 
 impl Builder {
-    /// Only rows that have found their match are aggregated.
-    fn look_up(&mut self, Lookup { key, keys, words }: &Lookup) -> NodeId {
+    fn look_up(&mut self, Lookup { key, keys, words, may_miss }: &Lookup) -> NodeId {
         let input = self.node(Node::Rank { column: *key }, keys.max <= u32::MAX.into());
-        let position = if keys.is_a_range() {
-            self.affine(input, 1, keys.first.wrapping_neg(), true)
-        } else {
-            self.node(Node::Position { input, keys: Arc::clone(keys) }, true)
+        let position = match (keys.is_a_range(), may_miss) {
+            (true, false) => self.affine(input, 1, keys.first.wrapping_neg(), true),
+            (true, true) => {
+                let distance = self.affine(input, 1, keys.first.wrapping_neg(), false);
+                let end = self.constant(keys.count() as u64);
+                self.node(Node::Apply(Operator::Minimum, distance, end), true)
+            }
+            (false, _) => self.node(Node::Position { input, keys: Arc::clone(keys) }, true),
         };
         match words.get(1) {
             Some(high) => self.wide_lookup(position, words[0].clone(), high.clone()),
@@ -58,13 +65,9 @@ impl Builder {
     }
 }
 
-/// The same program on the scanned table alone, given the `lookups` of its joined columns and what became of its conditions.
-pub(in crate::plan) fn looking_up(
-    program: &Aggregation,
-    lookups: &BTreeMap<usize, Lookup>,
-    conditions: Vec<Predicate>,
-) -> Aggregation {
-    let program = Aggregation { conditions, sparse: true, ..program.clone() };
+/// The same program, with nodes that read the scanned table alone, given the `lookups` of its joined columns.
+pub(in crate::plan) fn looking_up(program: &Aggregation, lookups: &BTreeMap<usize, Lookup>) -> Aggregation {
+    let program = program.clone();
     let (mut builder, mut ids) = (Builder::default(), Vec::new());
     for (mut node, &narrow) in program.nodes.into_iter().zip(&program.narrow) {
         node.inputs_mut().for_each(|input| *input = ids[*input]);

@@ -7,6 +7,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::physical_expr::expressions::Column;
 
+use super::casts::cast_input;
 use super::monotone::Monotone;
 use super::{Expression, JoinedColumn, JoinedColumns, Translated, column_of, literal, refuse, substitute};
 use crate::column::{Codec, Encoding, Layout};
@@ -59,8 +60,9 @@ impl<'a> Scope<'a> {
     }
 
     fn has_nulls(&self, column: usize) -> bool {
-        let (snapshot, column) = self.home(column);
-        snapshot.columns.get(column).is_some_and(|own| own.null_count > 0)
+        let (snapshot, own) = self.home(column);
+        snapshot.columns.get(own).is_some_and(|own| own.null_count > 0)
+            || self.joined_column(column).is_some_and(|joined| joined.is_optional)
     }
 
     /// The rows whose rank in a decomposed column lies in one of these closed ranges or, if `null`, is NULL.
@@ -75,7 +77,7 @@ impl<'a> Scope<'a> {
         if self.has_nulls(column) { !self.member(column, Vec::new(), true) } else { Predicate::TRUE }
     }
 
-    pub(super) fn codec(&self, column: usize) -> Translated<&'a Codec> {
+    pub fn codec(&self, column: usize) -> Translated<&'a Codec> {
         let (snapshot, column) = self.home(column);
         Ok(snapshot.codec(column)?)
     }
@@ -91,14 +93,21 @@ impl<'a> Scope<'a> {
         Monotone::new(*self, expr).is_ok()
     }
 
-    /// The column whose integers a join key is, and the encoding that gives their ranks.
+    /// The column whose integers or strings a join key is, and the encoding that gives their ranks.
     pub fn key_column(&self, expr: &Expression) -> Translated<(usize, Encoding)> {
-        let key = Monotone::new(*self, expr)?;
-        let is_integer = |layout: Option<Layout>| layout.is_some_and(Layout::is_integer);
-        if key.factor != Some(1) || !is_integer(self.layout(key.column)) || !is_integer(Layout::of(&key.data_type)) {
-            return refuse("a join key is no integer column");
+        let mut casts = std::iter::successors(Some(expr), |expr| cast_input(expr));
+        if let Some(column) = casts.clone().last().and_then(column_of) {
+            let layout = |expr: &Expression| Layout::of(&self.data_type(expr).ok()?);
+            let keeps_integers = || {
+                [layout(expr), self.layout(column)].iter().all(|layout| layout.is_some_and(Layout::is_integer))
+                    && Monotone::new(*self, expr).is_ok_and(|key| key.factor == Some(1))
+            };
+            let domain = self.domain(column)?;
+            if casts.all(|expr| layout(expr) == Some(Layout::Text)) || keeps_integers() {
+                return Ok((column, domain));
+            }
         }
-        Ok((key.column, key.domain))
+        refuse("a join key is no column of integers or strings")
     }
 
     /// The table's own column that `expr` is, if it is decomposed.

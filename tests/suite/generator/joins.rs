@@ -84,7 +84,11 @@ impl Queries<'_> {
     fn join(&mut self, name: String, tables: &mut Vec<String>) -> Join {
         use JoinType::*;
         let (column, any) = (self.pick(|data_type| data_type.is_integer()).1, self.column());
+        let has_strings = |data_type: &DataType| data_type.is_string() || matches!(data_type, DataType::Dictionary(..));
+        let [text, other_text] = [(); 2].map(|()| self.pick(has_strings).1);
         let pairs = [
+            (text.clone(), text.clone()),
+            (text, other_text),
             (col("id"), col("id")),
             (column.clone(), col("id")),
             (col("id"), column.clone()),
@@ -96,11 +100,11 @@ impl Queries<'_> {
         ];
         let (key, own_key) = pairs.choose(self.rng).unwrap().clone();
         let key = self.over(tables, |_| key);
-        let kinds =
-            [Some(Inner), Some(Inner), Some(Inner), Some(Inner), Some(LeftSemi), Some(LeftAnti), Some(Left), None];
+        let kinds = [Inner, Inner, Inner, Inner, Left, Left, Left, LeftSemi, LeftAnti].map(Some);
         let mut own_tables = vec![name.clone()];
         let nested = self.rng.random_bool(0.2).then(|| Box::new(self.join(format!("{name}n"), &mut own_tables)));
-        let (kind, both) = (*kinds.choose(self.rng).unwrap(), [&tables[..], &own_tables].concat());
+        let (kind, both) =
+            (kinds.into_iter().chain([None]).choose(self.rng).unwrap(), [&tables[..], &own_tables].concat());
         let condition = self.rng.random_bool(0.15).then(|| self.over(&both, |queries| queries.predicate(0)));
         if matches!(kind, Some(Inner | Left)) {
             *tables = both;
