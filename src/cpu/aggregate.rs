@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
-use super::folds::{FewGroups, reduce, scatter};
+use super::folds::{FewGroups, reduce_vector, scatter};
 use super::gather::rescale;
 use super::nodes::compute_nodes;
 use super::{Mask, Rows, SegmentView, evaluate, gather, popcount};
@@ -14,6 +14,10 @@ use crate::program::{Aggregation, Approximation, Fold, Step, Totals};
 
 /// Rows computed at a time, so that all nodes' words stay in cache.
 const VECTOR_ROWS: usize = LINE_ROWS;
+/// Listed rows are far apart, so more of them are needed to keep memory busy.
+const LISTED_ROWS: usize = 4 * VECTOR_ROWS;
+/// The words of a count.
+static ONES: [u64; LISTED_ROWS] = [1; LISTED_ROWS];
 
 /// Up to this many groups, one masked pass for each beats updating totals row by row.
 fn max_masked_groups() -> usize {
@@ -38,6 +42,8 @@ pub(crate) struct Aggregator {
     words: Vec<Vec<u64>>,
     /// For each condition and row, all ones or zero.
     conditions: Vec<Vec<u64>>,
+    /// One slot's words, where its condition holds.
+    masked: Vec<u64>,
     /// Where each row's totals start.
     cells: Vec<u32>,
     /// Room for the rows' groups and one slot's words, in 32 bits.
@@ -56,6 +62,7 @@ impl Aggregator {
             totals: Totals::new(program.groups * copies, program.slots.len()),
             words: vec![Vec::new(); program.nodes.len()],
             conditions: vec![Vec::new(); program.conditions.len()],
+            masked: Vec::new(),
             cells: Vec::new(),
             narrow: Default::default(),
         }
@@ -74,9 +81,8 @@ impl Aggregator {
         {
             return popcount::add_totals(&self.program, segment, conditions, mask, &mut self.totals.cells);
         }
-        // Listed rows are far apart, so more of them are needed to keep memory busy.
         rows.suit_gathering();
-        let limit = if matches!(rows, Rows::Listed(_)) { 4 * VECTOR_ROWS } else { VECTOR_ROWS };
+        let limit = if matches!(rows, Rows::Listed(_)) { LISTED_ROWS } else { VECTOR_ROWS };
         for rows in rows.split(limit, &[]) {
             for (flags, steps) in self.conditions.iter_mut().zip(conditions) {
                 flag_rows(steps.as_deref(), segment, &rows, flags);
@@ -108,8 +114,7 @@ impl Aggregator {
     fn accumulate<S: Simd>(&mut self, simd: S, count: usize) {
         let Aggregation { slots, group, groups, .. } = &*self.program;
         let [narrow_groups, scratch] = &mut self.narrow;
-        let (few_groups, mut masked) = (group.filter(|_| self.by_masked_passes), Vec::new());
-        let few_groups = few_groups.map(
+        let few_groups = group.filter(|_| self.by_masked_passes).map(
             #[inline(always)]
             |group| FewGroups::new(&self.words[group], narrow_groups),
         );
@@ -123,21 +128,20 @@ impl Aggregator {
         for (index, slot) in slots.iter().enumerate() {
             // A row that fails the condition contributes zero, which every fold ignores.
             let words = match (slot.fold.input(), slot.condition) {
-                (Some(input), None) => &self.words[input],
-                (input, condition) => {
-                    masked.clear();
-                    match input {
-                        Some(input) => masked.extend_from_slice(&self.words[input]),
-                        None => masked.resize(count, 1),
+                (Some(input), None) => &self.words[input][..],
+                (None, None) => &ONES[..count],
+                (input, Some(condition)) => {
+                    let words = input.map_or(&ONES[..count], |input| &self.words[input]);
+                    self.masked.resize(count, 0);
+                    for ((masked, word), flag) in self.masked.iter_mut().zip(words).zip(&self.conditions[condition]) {
+                        *masked = word & flag;
                     }
-                    let flags = condition.map_or(&[][..], |condition| &self.conditions[condition]);
-                    masked.iter_mut().zip(flags).for_each(|(word, flag)| *word &= flag);
-                    &masked
+                    &self.masked
                 }
             };
             let totals = &mut self.totals.cells[index..];
             match (group, slot.fold) {
-                (None, fold) => totals[0] = fold.merge(totals[0], reduce(fold, words.iter().copied())),
+                (None, fold) => totals[0] = fold.merge(totals[0], reduce_vector(fold, words)),
                 (_, fold) if let Some(groups) = &few_groups => {
                     groups.fold(simd, (fold, words), (totals, slots.len()), scratch)
                 }

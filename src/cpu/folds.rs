@@ -15,7 +15,18 @@ pub(super) fn scatter(fold: Fold, totals: &mut [u128], cells: &[u32], words: &[u
 }
 
 #[inline(always)]
-pub(super) fn reduce(fold: Fold, words: impl Iterator<Item = u64>) -> u128 {
+pub(super) fn reduce_vector(fold: Fold, words: &[u64]) -> u128 {
+    let Fold::FloatSum(_) = fold else { return reduce(fold, words.iter().copied()) };
+    // The compiler may not reorder a sum of floats, so the lanes are spelled out.
+    let (mut lanes, (rows, rest)) = ([0.0; 16], words.as_chunks::<16>());
+    for row in rows {
+        lanes.iter_mut().zip(row).for_each(|(lane, &word)| *lane += f64::from_bits(word));
+    }
+    reduce(fold, lanes.into_iter().map(f64::to_bits).chain(rest.iter().copied()))
+}
+
+#[inline(always)]
+fn reduce(fold: Fold, words: impl Iterator<Item = u64>) -> u128 {
     let (mut low, mut high) = (0u64, 0u64);
     match fold {
         // The halves of a vector's words cannot overflow, so their sums need no carry.
@@ -23,11 +34,7 @@ pub(super) fn reduce(fold: Fold, words: impl Iterator<Item = u64>) -> u128 {
             words.for_each(|word| (low, high) = (low + (word & 0xFFFF_FFFF), high + (word >> 32)))
         }
         Fold::Max(_) => words.for_each(|word| low = low.max(word)),
-        Fold::FloatSum(_) => {
-            let mut lanes = [0.0; 4];
-            words.for_each(|word| lanes = [lanes[1], lanes[2], lanes[3], lanes[0] + f64::from_bits(word)]);
-            low = lanes.iter().sum::<f64>().to_bits();
-        }
+        Fold::FloatSum(_) => low = words.fold(0.0, |sum, word| sum + f64::from_bits(word)).to_bits(),
     }
     u128::from(low) + (u128::from(high) << 32)
 }
@@ -138,6 +145,7 @@ mod tests {
                 let groups = FewGroups::new(&groups, &mut narrow);
                 dispatch!(*SIMD, simd => groups.fold(simd, (fold, words), (&mut found, 2), &mut Vec::new()));
                 assert_eq!(found, expected, "{fold:?} of {rows} words of {bits} bits");
+                assert_eq!(reduce_vector(fold, words), fold.merge(expected[2], expected[6]));
             }
         }
     }

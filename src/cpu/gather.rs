@@ -1,6 +1,7 @@
 //! Reads the codes of chosen rows out of planes.
 
-use bytemuck::Zeroable;
+use std::cell::Cell;
+
 use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, u32x16};
 use fearless_simd_macros::simd;
@@ -16,6 +17,17 @@ const LINES_IN_FLIGHT: usize = 64;
 
 /// With fewer rows in a line, moving their codes one by one beats compressing all vectors.
 const FEW_TO_MOVE: usize = 48;
+
+thread_local! {
+    /// Clearing a new one takes a third as long as decoding a line.
+    static ROOM: Cell<Option<Box<LineCodes>>> = const { Cell::new(None) };
+}
+
+fn with_room(work: impl FnOnce(&mut LineCodes)) {
+    let mut room = ROOM.take().unwrap_or_else(bytemuck::zeroed_box);
+    work(&mut room);
+    ROOM.set(Some(room));
+}
 
 /// Fills `codes` with those of `rows` in line `index`.
 #[simd]
@@ -50,7 +62,9 @@ fn decode_rows<'a, S: Simd>(
 /// Replaces `codes` by those of `rows`.
 pub(crate) fn gather(planes: &Planes, rows: &Rows, codes: &mut Vec<u64>) {
     match rows {
-        Rows::Masked(mask) => dispatch!(*SIMD, simd => gather_masked(simd, planes, mask, codes)),
+        Rows::Masked(mask) => {
+            with_room(|room| dispatch!(*SIMD, simd => gather_masked(simd, planes, mask, room, codes)))
+        }
         Rows::Listed(list) => {
             codes.clear();
             codes.resize(list.len(), 0);
@@ -78,26 +92,25 @@ pub(crate) fn rescale(codes: &mut [u64], (scale, offset): (u64, u64)) {
 }
 
 #[simd]
-fn gather_masked<S: Simd>(simd: S, planes: &Planes, mask: &Mask, codes: &mut Vec<u64>) {
-    let (mut room, mut count) = (LineCodes::zeroed(), 0);
+fn gather_masked<S: Simd>(simd: S, planes: &Planes, mask: &Mask, room: &mut LineCodes, codes: &mut Vec<u64>) {
+    let mut count = 0;
     codes.resize(mask.count(), 0);
     for (index, line) in mask.occupied_lines() {
         let codes = &mut codes[count..][..line.count()];
         count += codes.len();
-        decode_codes(simd, planes, (index, line), &mut room, codes);
+        decode_codes(simd, planes, (index, line), room, codes);
     }
 }
 
 /// Gives `decoder` the codes of the rows of `mask`.
 pub(crate) fn decode_masked(planes: &Planes, mask: &Mask, decoder: &mut Decoder) {
-    dispatch!(*SIMD, simd => decode_lines(simd, planes, mask, decoder));
+    with_room(|room| dispatch!(*SIMD, simd => decode_lines(simd, planes, mask, room, decoder)));
 }
 
 #[simd]
-fn decode_lines<S: Simd>(simd: S, planes: &Planes, mask: &Mask, decoder: &mut Decoder) {
-    let mut room = LineCodes::zeroed();
+fn decode_lines<S: Simd>(simd: S, planes: &Planes, mask: &Mask, room: &mut LineCodes, decoder: &mut Decoder) {
     for line in mask.occupied_lines() {
-        match decode_rows(simd, planes, line, &mut room) {
+        match decode_rows(simd, planes, line, room) {
             Codes::Narrow(codes) => decoder.push(codes),
             Codes::Wide(codes) => decoder.push(codes),
         }

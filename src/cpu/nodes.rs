@@ -3,7 +3,8 @@
 use super::divide;
 use crate::program::{Node, Operator};
 
-/// Gives each node `count` words. `ranks` fills in those of a column, and `conditions` have all ones or zero for each row.
+/// Gives each node `count` words, in the same vectors each time.
+/// `ranks` fills in those of a column, and `conditions` have all ones or zero for each row.
 #[inline(always)]
 pub(super) fn compute_nodes(
     nodes: &[Node],
@@ -13,10 +14,10 @@ pub(super) fn compute_nodes(
 ) {
     for (index, node) in nodes.iter().enumerate() {
         let (inputs, [words, ..]) = all_words.split_at_mut(index) else { continue };
-        words.resize(count, 0);
+        words.resize(count, if let Node::Constant(value) = *node { value } else { 0 });
         match *node {
             Node::Rank { column } => ranks(column, words),
-            Node::Constant(value) => words.fill(value),
+            Node::Constant(_) => {}
             Node::Affine { input, scale: 1, offset } => map(words, &inputs[input], |word| word.wrapping_add(offset)),
             Node::Affine { input, scale, offset } => {
                 map(words, &inputs[input], |word| word.wrapping_mul(scale).wrapping_add(offset))
