@@ -10,6 +10,7 @@ use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, Statistics};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation};
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::statistics::StatisticsArgs;
@@ -20,7 +21,8 @@ use super::dynamic::{DynamicFilters, hinted};
 use super::explain::{Facts, sql};
 use super::filter::Filter;
 use super::operator::{Batches, Plan, counted, debug_by_name, leaf_methods, properties};
-use super::translate::{AggregateCall, Expression, Function, Grouped, Scope, Translated};
+use super::scan::BwdScanExec;
+use super::translate::{AggregateCall, Expression, Function, Grouped, Scope, Translated, refuse};
 use crate::cpu::Order;
 use crate::program::{Aggregation, Predicate, Totals};
 use crate::table::{Selection, Use, on_pool, on_pool_unless};
@@ -33,6 +35,24 @@ pub(super) struct Grouping {
 }
 
 impl Grouping {
+    /// The aggregates of `stock`, by `keys`. `resolve` puts their expressions in terms of the table.
+    pub fn new(
+        keys: Arc<[Expression]>,
+        stock: &AggregateExec,
+        is_partial: bool,
+        resolve: impl Fn(&Expression) -> Translated<Expression>,
+    ) -> Translated<Self> {
+        let calls = stock.aggr_expr().iter().zip(stock.filter_expr()).map(|(stock, filter)| {
+            Ok(AggregateCall {
+                stock: Arc::clone(stock),
+                arguments: stock.expressions().iter().map(&resolve).collect::<Translated<_>>()?,
+                filter: filter.as_ref().map(&resolve).transpose()?,
+                is_partial,
+            })
+        });
+        Ok(Self { keys, calls: calls.collect::<Translated<_>>()? })
+    }
+
     /// `rows` is about how many rows are aggregated.
     pub fn translate(&self, scope: Scope, rows: usize) -> Translated<Grouped> {
         Grouped::new(scope, &self.keys, &self.calls, rows)
@@ -97,6 +117,16 @@ impl BwdAggregateExec {
         };
         let extremes = grouping.calls.iter().map(order).collect::<Option<_>>().filter(|_| grouping.keys.is_empty());
         Self { filter, grouped: Arc::new(grouped), grouping, dynamic, extremes, properties: properties(schema, 1) }
+    }
+
+    /// The same for all rows of `scan`, which has no leftover filters.
+    pub fn of_scan(scan: &BwdScanExec, grouping: Grouping, schema: SchemaRef) -> Translated<Self> {
+        let filter = &scan.filter;
+        let grouped = grouping.translate(Scope::of(&filter.execution.snapshot), filter.expected_rows())?;
+        if filter.execution.would_idle(&grouped.programs[0], filter.selection.rows()) {
+            return refuse("it has too many groups for its rows to keep the cores busy");
+        }
+        Ok(Self::new(Arc::clone(filter), grouped, grouping, DynamicFilters::default(), schema))
     }
 
     /// The rows to aggregate. For extremes, thresholds leave only candidates.

@@ -15,11 +15,11 @@ use super::dynamic::DynamicFilters;
 use super::footers::answer_from_footers;
 use super::grouping_sets::BwdGroupingSetsExec;
 use super::input::{Input, replace_scan};
-use super::join::{BwdJoinExec, Top};
+use super::join::{BwdJoinExec, Top, aggregate_before_join};
 use super::operator::Plan;
 use super::pending::push_into_scans;
 use super::top_k::{BwdTopKExec, MAX_K};
-use super::translate::{AggregateCall, Scope, Translated, column_of, refuse};
+use super::translate::{Scope, Translated, column_of, refuse};
 use crate::cpu::Order;
 
 /// It runs before `EnsureRequirements`, while the two halves of an aggregate still touch.
@@ -30,7 +30,8 @@ impl PhysicalOptimizerRule for FuseOperators {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
         // From the top, so that each pass takes in as much as it can.
         let fuse = |plan: Plan| {
-            let fused = fuse_aggregate(&plan).or_else(|| fuse_top_k(&plan)).or_else(|| fuse_filtering_joins(&plan));
+            let ways = [fuse_aggregate, fuse_top_k, fuse_filtering_joins, aggregate_before_join];
+            let fused = ways.iter().find_map(|way| way(&plan));
             Ok(fused.map_or(Transformed::no(plan), Transformed::yes))
         };
         Ok(push_into_scans(plan)?.transform_down(fuse)?.data)
@@ -72,24 +73,11 @@ pub(super) fn fuse_partial_aggregate(partial: &Plan, plan: &Plan) -> Option<Plan
             return BwdGroupingSetsExec::plan(plan, (partial, first), &input);
         }
         let keys = first.group_expr().expr().iter().map(|(key, _)| input.resolve(key)).collect::<Result<_>>()?;
-        let calls = first.aggr_expr().iter().zip(first.filter_expr()).map(|(stock, filter)| {
-            Ok(AggregateCall {
-                stock: Arc::clone(stock),
-                arguments: stock.expressions().iter().map(|argument| input.resolve(argument)).collect::<Result<_>>()?,
-                filter: filter.as_ref().map(|filter| input.resolve(filter)).transpose()?,
-                is_partial: Arc::ptr_eq(partial, plan),
-            })
-        });
-        let (grouping, dynamic) = (Grouping { keys, calls: calls.collect::<Result<_>>()? }, DynamicFilters::default());
+        let grouping = Grouping::new(keys, first, Arc::ptr_eq(partial, plan), |expr| Ok(input.resolve(expr)?))?;
         if !input.dimensions.is_empty() {
-            return BwdJoinExec::plan(plan, input, Top::Aggregate(grouping, dynamic));
+            return BwdJoinExec::plan(plan, input, Top::Aggregate(grouping, DynamicFilters::default()));
         }
-        let (filter, scope) = (&scan.filter, Scope::of(&scan.filter.execution.snapshot));
-        let grouped = grouping.translate(scope, filter.expected_rows())?;
-        if filter.execution.would_idle(&grouped.programs[0], filter.selection.rows()) {
-            return refuse("it has too many groups for its rows to keep the cores busy");
-        }
-        Ok(Arc::new(BwdAggregateExec::new(Arc::clone(filter), grouped, grouping, dynamic, plan.schema())))
+        Ok(Arc::new(BwdAggregateExec::of_scan(scan, grouping, plan.schema())?))
     };
     fused().map_err(|why| scan.stock_aggregate.set(why)).ok()
 }

@@ -7,7 +7,7 @@ const TABLES: &str = "
         arrow_cast(concat('s', value % 5), 'Dictionary(Int32, Utf8)') AS s,
         CAST(value * 7919 % 1009 / 8.0 AS DECIMAL(9, 3)) AS m FROM range(20000);
     CREATE TABLE d AS SELECT value AS key, concat('name ', value % 2) AS name FROM range(3);
-    CREATE TABLE twice AS SELECT value % 2 AS key, value AS weight FROM range(4)";
+    CREATE TABLE twice AS SELECT value % 600 AS key, value AS weight FROM range(602)";
 
 #[tokio::test(flavor = "multi_thread")]
 async fn they_equal_stocks_and_take_one_pass() {

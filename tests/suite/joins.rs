@@ -23,9 +23,14 @@ async fn unique_keys_are_looked_up_and_a_split_key_is_refined() {
 
 #[tokio::test]
 async fn repeated_keys_go_to_stocks_join_and_explain_says_so() {
-    let run = run(&star().await, "SELECT count(*), sum(id) FROM t JOIN d ON id = kind").await;
-    assert_eq!((run.text().as_str(), run.metric("device_rows")), ("1000 999", 20_000));
-    assert!(run.explain().contains("stock_joins=(the key kind is not unique)"), "{}", run.explain());
+    let (context, query) = (star().await, "SELECT count(*), sum(id) FROM t JOIN d ON id = kind");
+    // Rows in memory are looked at during planning, and decomposed ones when the query runs.
+    for sign in ["stock_aggregates=(the key kind is not unique)", "stock_joins=(the key kind is not unique)"] {
+        let run = run(&context, query).await;
+        assert_eq!((run.text().as_str(), run.metric("device_rows") >= 20_000), ("1000 999", true));
+        assert!(run.explain().contains(sign), "{}", run.explain());
+        text(&context, "SELECT * FROM bwd_decompose('d')").await;
+    }
 }
 
 #[tokio::test]
@@ -173,6 +178,22 @@ async fn what_an_outer_lookup_cannot_do_is_stocks() {
     ]);
     for run in runs.await {
         assert!(run.has("HashJoinExec") || run.explain().contains("stock_joins"), "{}", run.explain());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn stocks_join_gets_groups_where_they_are_few() {
+    let runs = on_shops(&[
+        "SELECT s.code, count(*), sum(amount), max(sale.code) FROM sale JOIN shop s ON shop / 100 = size GROUP BY 1 ORDER BY 1",
+        "SELECT amount, size, count(*) FILTER (WHERE sale.id > 99), avg(sale.id) FROM sale JOIN shop s ON sale.code = s.code \
+         GROUP BY 1, 2 ORDER BY 1, 2",
+        "SELECT rent + 1 > 50, 7, min(shop), round(stddev(shop), 6) FROM shop s RIGHT JOIN sale ON amount = size GROUP BY 1, 2 ORDER BY 1",
+        "SELECT count(*), sum(shop) FROM sale JOIN shop s ON amount = size + 100",
+        "SELECT count(*), sum(shop) FROM sale JOIN shop s ON sale.code IS NOT DISTINCT FROM s.code",
+    ]);
+    for (index, run) in runs.await.iter().enumerate() {
+        let yielded = run.metric_of("Bwd", "output_rows");
+        assert!(yielded < 3000, "query {index} yields {yielded} rows in {}", run.explain());
     }
 }
 

@@ -19,8 +19,8 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::stream;
 
-use super::Dimension;
 use super::star::Star;
+use super::{Dimension, aggregate_before_join};
 use crate::plan::operator::Plan;
 use crate::plan::{ConfirmDynamicFilters, SpreadScans};
 
@@ -68,7 +68,7 @@ pub(super) fn stock_plan(
         &SpreadScans,
         &ConfirmDynamicFilters,
     ];
-    rules
-        .iter()
-        .try_fold(reset_plan_states(stock.transform_down(in_memory)?.data)?, |plan, rule| rule.optimize(plan, config))
+    let aggregate_early = |plan| Ok(aggregate_before_join(&plan).map_or(Transformed::no(plan), Transformed::yes));
+    let plan = reset_plan_states(stock.transform_down(in_memory)?.data)?.transform_down(aggregate_early)?.data;
+    rules.iter().try_fold(plan, |plan, rule| rule.optimize(plan, config))
 }

@@ -13,6 +13,7 @@ use futures::future::{try_join, try_join_all};
 
 use super::dimension::{Dimension, SMALL_ROWS, Source};
 use super::index::{Attempt, Index, Link, Side};
+use super::repeats::repeats_keys;
 use crate::column::{Encoding, Layout, Places};
 use crate::plan::aggregate::{BwdAggregateExec, Grouping};
 use crate::plan::dynamic::DynamicFilters;
@@ -27,6 +28,9 @@ use crate::plan::translate::{
 };
 use crate::program::{Aggregation, Predicate};
 use crate::table::{Execution, Format, KeyColumn, Loader, Snapshot};
+
+/// On more rows, lookups are tried even if keys repeat: those may match nothing, and planning again costs little.
+const BRIEF_ROWS: usize = 1 << 20;
 
 /// What becomes of the joined rows.
 #[derive(Clone)]
@@ -95,8 +99,10 @@ impl Star {
             Source::Plan { .. } => Arc::new(Snapshot::new(self.format(dimension), Vec::new())),
         };
         let mut joined = self.columns(self.dimensions.iter().map(snapshot));
+        let is_brief = self.filter.selection.rows() <= BRIEF_ROWS;
+        let is_seen_to_repeat = |dimension: &Dimension| matches!(&dimension.source, Source::Plan { plan, key, .. } if is_brief && repeats_keys(plan, key));
         for dimension in &self.dimensions {
-            if dimension.kind.yields_columns() && dimension.seems_to_repeat_keys {
+            if dimension.kind.yields_columns() && (dimension.seems_to_repeat_keys || is_seen_to_repeat(dimension)) {
                 return refuse(format!("the key {} is not unique", sql(&dimension.own_key)));
             }
             let columns = joined.columns[dimension.columns.clone()].iter_mut();

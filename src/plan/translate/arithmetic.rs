@@ -56,7 +56,7 @@ pub(super) struct Modular {
 }
 
 /// Where `item` is in `known`, at whose end it is put if it is new.
-pub(super) fn position_or_push<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
+pub(in crate::plan) fn position_or_push<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
     known.iter().position(|known| *known == item).unwrap_or_else(|| {
         known.push(item);
         known.len() - 1

@@ -25,6 +25,7 @@ use std::fmt::{Display, Formatter};
 use std::sync::Arc;
 
 pub(in crate::plan) use aggregates::{AggregateCall, Function, Grouped};
+pub(in crate::plan) use arithmetic::position_or_push;
 pub(in crate::plan) use bounds::{Bounding, Bounds};
 use datafusion::arrow::error::ArrowError;
 use datafusion::common::tree_node::{Transformed, TreeNode};

@@ -15,6 +15,7 @@ use super::queries::Queries;
 #[derive(Clone, Copy, Debug)]
 enum Keys {
     /// As they come, so that they may repeat.
+    All,
     FirstRows,
     Unique,
 }
@@ -38,6 +39,7 @@ impl Join {
         let (own_key, dimension) = (self.own_key.clone(), rows.clone().filter(self.filter.clone())?);
         let dimension = match self.keys {
             _ if own_key == col("id") => dimension,
+            Keys::All => dimension,
             Keys::FirstRows => dimension.filter(col("id").lt(lit(9i64)))?,
             Keys::Unique => {
                 let columns = rows.schema().fields().iter().map(|field| col(field.name())).collect();
@@ -117,15 +119,37 @@ impl Queries<'_> {
     /// A query with `count` joins, and a description of it.
     pub fn joins(&mut self, count: usize) -> (Query, String) {
         let mut tables = vec!["t".to_owned()];
-        let joins: Vec<_> = (0..count).map(|index| self.join(format!("d{index}"), &mut tables)).collect();
+        let joins = (0..count).map(|index| self.join(format!("d{index}"), &mut tables)).collect();
+        self.joined(joins, &tables, &tables)
+    }
+
+    /// The same for a join on repeated keys, whose aggregates and filter read the scanned table alone.
+    pub fn join_of_groups(&mut self) -> (Query, String) {
+        let key = if self.rng.random() { self.column() } else { col("id") % lit(5i64) };
+        let tables = ["t", "d"].map(String::from);
+        let join = Join {
+            name: "d".into(),
+            kind: [JoinType::Inner, JoinType::Left].into_iter().choose(self.rng),
+            filter: col("id").lt(lit(60i64)),
+            keys: Keys::All,
+            key: qualified(key.clone(), || "t".into()),
+            own_key: key,
+            condition: None,
+            nested: None,
+        };
+        self.joined(vec![join], &tables, &tables[..1])
+    }
+
+    /// Its keys read `tables`, and its filter and aggregates those that are `measured`.
+    fn joined(&mut self, joins: Vec<Join>, tables: &[String], measured: &[String]) -> (Query, String) {
         let depth = self.rng.random_range(0..3);
-        let filter = if depth == 2 { lit(true) } else { self.over(&tables, |queries| queries.predicate(depth)) };
+        let filter = if depth == 2 { lit(true) } else { self.over(measured, |queries| queries.predicate(depth)) };
         let (mut keys, mut aggregates) = (Vec::new(), Vec::new());
         for index in 0..self.rng.random_range(0..3) {
-            keys.push(self.over(&tables, Self::key).alias(format!("key{index}")));
+            keys.push(self.over(tables, Self::key).alias(format!("key{index}")));
         }
         for index in 0..self.rng.random_range(0..3) {
-            aggregates.push(self.over(&tables, |queries| queries.aggregate(false)).alias(format!("aggregate{index}")));
+            aggregates.push(self.over(measured, |queries| queries.aggregate(false)).alias(format!("aggregate{index}")));
         }
         let case = format!("{joins:?}, {filter}, {keys:?}, {aggregates:?}");
         let query = move |rows: DataFrame| {

@@ -305,6 +305,21 @@ async fn joins() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn aggregates_before_joins() {
+    let tally = for_tables(30, 5000, |seed, table, sessions, mut rng| async move {
+        let mut tally = Tally::default();
+        for _ in 0..15 {
+            let (query, case) = Queries { table: &table, rng: &mut rng }.join_of_groups();
+            let case = format!("seed {seed}, split {}, {case}", table.split);
+            tally.add(sessions.check(query, false, false, &case).await, "BwdAggregateExec");
+        }
+        tally
+    });
+    let tally = tally.await;
+    assert!(tally.fused > tally.compared / 12, "{tally:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn top_k() {
     let tally = for_tables(30, usize::MAX, |seed, table, sessions, mut rng| async move {
         let mut tally = Tally::default();
