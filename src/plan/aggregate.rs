@@ -22,10 +22,15 @@ use super::explain::{Facts, sql};
 use super::filter::Filter;
 use super::operator::{Batches, Plan, counted, debug_by_name, leaf_methods, properties};
 use super::scan::BwdScanExec;
-use super::translate::{AggregateCall, Expression, Function, Grouped, Scope, Translated, refuse};
+use super::translate::{AggregateCall, Centres, Expression, Function, Grouped, Scope, Translated, refuse};
 use crate::cpu::Order;
 use crate::program::{Aggregation, Predicate, Totals};
 use crate::table::{Selection, Use, on_pool, on_pool_unless};
+
+/// A sample may spare a variance its second pass, where it is small beside the rows and likely to meet every group.
+const SAMPLED_LINES: usize = 32;
+const MIN_SAMPLED_ROWS: usize = 1 << 21;
+const MAX_SAMPLED_GROUPS: usize = 1 << 10;
 
 /// The keys and aggregates of a query, over the table's columns and those of any that are joined.
 #[derive(Clone)]
@@ -154,22 +159,37 @@ impl BwdAggregateExec {
         }
     }
 
-    async fn run(self, batch_size: usize) -> Result<Batches> {
-        let (execution, selection, mut totals) = (&self.filter.execution, self.selection().await?, Vec::new());
-        for program in &self.grouped.programs {
-            totals.push(self.totals(&selection, program).await?);
+    /// The main program's totals, and the centres that they are from.
+    async fn main_totals(&self, selection: &Selection) -> Result<(Totals, Centres)> {
+        let (grouped, mut centres) = (Arc::clone(&self.grouped), Centres::default());
+        let program = &self.grouped.programs[0];
+        if !grouped.may_need_centres() {
+            return Ok((self.totals(selection, program).await?, centres));
         }
-        let grouped = Arc::clone(&self.grouped);
-        let is_brief = grouped.programs[0].cells() <= Totals::JOB_CELLS || !grouped.may_take_second_pass();
-        let (second, mut totals) = on_pool_unless(is_brief, move || Ok((grouped.second_pass(&totals), totals))).await?;
-        if let Some(program) = &second {
+        if selection.rows() >= MIN_SAMPLED_ROWS && program.groups <= MAX_SAMPLED_GROUPS {
+            let sample = self.totals(&selection.sample(SAMPLED_LINES), program).await?;
+            centres = grouped.recentre(&centres, &sample).unwrap_or(centres);
+        }
+        let totals = self.totals(selection, &grouped.centred(&centres)).await?;
+        let check = move || Ok((grouped.recentre(&centres, &totals), (totals, centres)));
+        match on_pool_unless(program.cells() <= Totals::JOB_CELLS, check).await? {
+            (Some(means), _) => Ok((self.totals(selection, &self.grouped.centred(&means)).await?, means)),
+            (None, first_pass) => Ok(first_pass),
+        }
+    }
+
+    async fn run(self, batch_size: usize) -> Result<Batches> {
+        let (execution, selection) = (&self.filter.execution, self.selection().await?);
+        let (main, centres) = self.main_totals(&selection).await?;
+        let mut totals = vec![main];
+        for program in &self.grouped.programs[1..] {
             totals.push(self.totals(&selection, program).await?);
         }
         let (count, threads) = (self.grouped.programs[0].groups, execution.options.threads.max(1));
         let size = (count / (4 * threads)).clamp(Totals::JOB_CELLS, 8 * Totals::JOB_CELLS);
         let job = move |start: usize| {
             let batch = |groups: &[usize]| -> Result<_> {
-                let columns = self.grouped.columns(&self.filter.execution.snapshot, &totals, groups)?;
+                let columns = self.grouped.columns(&self.filter.execution.snapshot, (&totals, &centres), groups)?;
                 let options = RecordBatchOptions::new().with_row_count(Some(groups.len()));
                 Ok(RecordBatch::try_new_with_options(self.schema(), columns, &options)?)
             };

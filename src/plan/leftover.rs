@@ -16,7 +16,7 @@ use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicate
 use super::fragments::Fragments;
 use super::remainder::with_fast_remainders;
 use super::translate::{Expression, Refusal, substitute};
-use crate::column::{LINE_ROWS, Segment};
+use crate::column::Segment;
 use crate::cpu::{Mask, Rows};
 use crate::table::{BatchReader, Format, Piece, Selection, Snapshot};
 
@@ -97,9 +97,8 @@ impl Leftover {
     pub fn share(&self, snapshot: &Snapshot, selection: &Selection) -> f64 {
         let sample = || {
             let (mut passing, mut seen) = (0, 0);
-            for stretch in selection.split(SAMPLED_LINES) {
-                let part = stretch.0.first()?;
-                let rows = Rows::Masked(Mask::full(part.rows.start..part.rows.end.min(part.rows.start + LINE_ROWS)));
+            for part in selection.sample(SAMPLED_LINES).0 {
+                let rows = Rows::Masked(Mask::full(part.rows));
                 let flags = self.passing(&snapshot.segments[part.segment].data, &Piece::new(rows)).ok()?;
                 (passing, seen) = (passing + flags.count_set_bits(), seen + flags.len());
             }

@@ -107,6 +107,11 @@ impl Selection {
         Self(head)
     }
 
+    /// At most this many lines, evenly spread.
+    pub fn sample(&self, lines: usize) -> Self {
+        Self(self.split(lines).iter_mut().flat_map(|stretch| stretch.take(LINE_ROWS).0).collect())
+    }
+
     /// Cuts the selection into at most `count` of about equal size.
     pub fn split(&self, count: usize) -> Vec<Self> {
         let size = self.rows().div_ceil(count.max(1)).max(PART_ROWS);

@@ -34,6 +34,25 @@ async fn repeated_keys_go_to_stocks_join_and_explain_says_so() {
 }
 
 #[tokio::test]
+async fn repeated_keys_that_match_nothing_are_no_obstacle() {
+    let (context, unknown) = (star().await, "CREATE TABLE u AS SELECT greatest(value, -1) AS k FROM range(-9, 50)");
+    text(&context, unknown).await;
+    let run = run(&context, "SELECT count(*) FROM t JOIN u ON id = k").await;
+    assert_eq!((run.text().as_str(), run.has("BwdJoinExec"), run.explain().contains("stock_")), ("50", true, false));
+}
+
+#[tokio::test]
+async fn many_strings_are_not_numbered_for_few_rows() {
+    let context = star().await;
+    let names = "SELECT value AS k, concat('n', value) AS name, concat('n', value % 40) AS kind FROM range(5000)";
+    text(&context, &format!("CREATE TABLE names AS {names}")).await;
+    for (column, expected, is_stocks) in [("name", "n999", true), ("kind", "n9", false)] {
+        let run = run(&context, &format!("SELECT max({column}) FROM t LEFT JOIN names ON id = k")).await;
+        assert_eq!((run.text().as_str(), run.explain().contains("too many strings")), (expected, is_stocks));
+    }
+}
+
+#[tokio::test]
 async fn a_table_joined_with_itself_is_looked_up_by_its_unique_key() {
     let context = session(on_device());
     let create = "CREATE TABLE t AS SELECT value AS id, value / 3 AS parent, value % 7 AS k FROM range(21000)";

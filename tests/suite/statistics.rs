@@ -76,3 +76,21 @@ async fn floats_far_from_zero_take_a_second_pass() {
         assert_eq!((found.text().as_str(), found.metric("device_rows")), (expected, 6000 * passes), "{query}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_sample_spares_the_second_pass_unless_it_misses_a_group() {
+    const ROWS: usize = 2_400_000;
+    let context = session(on_device());
+    let rare = "CASE WHEN value BETWEEN 1000 AND 1003 THEN 3 ELSE value % 3 END";
+    let table =
+        format!("SELECT k, k * 1e14 + value % 2 / 4.0 AS x FROM (SELECT value, {rare} AS k FROM range({ROWS}))");
+    let one_partition = "SET datafusion.execution.target_partitions = 1";
+    text(&context, &format!("{one_partition}; CREATE TABLE t AS {table}; SELECT * FROM bwd_decompose('t')")).await;
+    for (filter, groups, passes) in [("k < 3", 3, 1), ("true", 4, 2)] {
+        // The sum has the nodes of the variance's own.
+        let columns = "round(stddev_pop(x), 6), round(sum(x - 0.0) / count(*) / 1e14, 6)";
+        let found = run(&context, &format!("SELECT {columns} FROM t WHERE {filter} GROUP BY k ORDER BY k")).await;
+        assert_eq!(found.text(), Vec::from_iter((0..groups).map(|k| format!("0.125 {k}.0"))).join("; "));
+        assert_eq!(found.metric("device_rows"), passes * ROWS + 30 * 512, "{filter}");
+    }
+}

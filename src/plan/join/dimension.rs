@@ -28,9 +28,9 @@ const ROWS_PER_SCANNED_ROW: usize = 4;
 const CODED_ROWS_PER_SCANNED_ROW: usize = 64;
 /// Up to this many rows, it costs little whatever the scan yields.
 pub(super) const SMALL_ROWS: usize = 1 << 16;
-/// A dimension may have a few strings as keys, and one for this many rows that the scan yields.
-const SCANNED_ROWS_PER_STRING: usize = 32;
-const FEW_STRINGS: usize = 1 << 11;
+/// Numbering a string takes one thread as long as stock's joins, on all threads, take over this many rows.
+const SCANNED_ROWS_PER_STRING: usize = 64;
+const FEW_STRINGS: usize = 1 << 10;
 const MIN_ROW_BYTES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,7 +74,7 @@ pub(in crate::plan) struct Dimension {
     /// What its rows must meet, once they are joined with the dimensions that hang from it.
     pub(super) filters: Vec<Expression>,
     pub(super) guessed_rows: usize,
-    /// Small dimensions are simply tried.
+    /// By its statistics, which count only for a large one.
     pub(super) seems_to_repeat_keys: bool,
 }
 
@@ -91,7 +91,12 @@ fn rows_read(plan: &Plan) -> Option<usize> {
     })
 }
 
-fn is_text(field: &Field) -> bool {
+/// How many of a dimension's strings it pays to number or to find in a dictionary, for a join with `scanned`.
+pub(super) fn affordable_strings(scanned: &Filter) -> usize {
+    (scanned.estimate() / SCANNED_ROWS_PER_STRING).clamp(FEW_STRINGS, SMALL_ROWS)
+}
+
+pub(super) fn is_text(field: &Field) -> bool {
     Layout::of(field.data_type()) == Some(Layout::Text)
 }
 
@@ -228,18 +233,14 @@ impl<'a> Input<'a> {
             && rows <= SMALL_ROWS.max(self.scan.filter.estimate().saturating_mul(per_scanned_row))
     }
 
-    /// Whether it pays to find this many strings in a dictionary, which one thread does.
-    fn has_time_for(&self, strings: usize) -> bool {
-        strings <= (self.scan.filter.estimate() / SCANNED_ROWS_PER_STRING).clamp(FEW_STRINGS, SMALL_ROWS)
-    }
-
     /// Adds `other` as a dimension, with its own hanging from it, and returns its columns.
     fn add_table(&mut self, other: Self, kind: Kind, key: Expression, own_key: &Expression) -> Option<Vec<Expression>> {
         let (filter, own_key, first) = (&other.scan.filter, other.resolve(own_key).ok()?, self.fields.len());
         let (snapshot, rows) = (&filter.execution.snapshot, filter.estimate());
         let (column, domain) = Scope::of(snapshot).key_column(&own_key).ok()?;
         let strings = if is_text(&other.fields[column]) { domain.max_code as usize + 1 } else { 0 };
-        if !self.has_room_for(kind, rows, CODED_ROWS_PER_SCANNED_ROW) || !self.has_time_for(strings) {
+        if !self.has_room_for(kind, rows, CODED_ROWS_PER_SCANNED_ROW) || strings > affordable_strings(&self.scan.filter)
+        {
             return None;
         }
         self.fields.extend(other.fields);
@@ -281,7 +282,8 @@ impl<'a> Input<'a> {
         let rows = statistics.num_rows.get_value().copied();
         let key_field = Field::new(sql(own_key), own_key.data_type(&plan.schema()).ok()?, true);
         let is_small = |rows: usize| {
-            self.has_room_for(kind, rows, ROWS_PER_SCANNED_ROW) && (!is_text(&key_field) || self.has_time_for(rows))
+            self.has_room_for(kind, rows, ROWS_PER_SCANNED_ROW)
+                && (!is_text(&key_field) || rows <= affordable_strings(&self.scan.filter))
         };
         if !rows.or_else(|| rows_read(plan)).map_or(is_held, is_small) || plan.boundedness().is_unbounded() {
             return None;

@@ -18,6 +18,7 @@ use futures::{TryStreamExt, stream};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
+use super::dimension::{affordable_strings, is_text};
 use crate::column::Encoding;
 use crate::plan::dynamic::DynamicFilter;
 use crate::plan::explain::{Facts, sql};
@@ -37,6 +38,8 @@ struct Target {
     domain: Encoding,
     /// How many of its rows the operator is thought to read.
     rows: usize,
+    /// With more, noting them costs more than it can spare.
+    max_keys: usize,
     filter: Arc<DynamicFilter>,
 }
 
@@ -64,7 +67,10 @@ impl BwdKeysExec {
             let (snapshot, rows) = (&filter.rows.execution.snapshot, filter.rows.estimate());
             join.on.iter().zip(filter.expr.children()).filter_map(move |((key, _), matched)| {
                 let (column, domain) = Scope::of(snapshot).key_column(&filter.on_table(matched)?).ok()?;
-                let target = Target { key: Arc::clone(key), column, domain, rows, filter: Arc::clone(filter) };
+                let max_keys =
+                    if is_text(snapshot.format.schema.field(column)) { affordable_strings(&filter.rows) } else { rows };
+                let target =
+                    Target { key: Arc::clone(key), column, domain, rows, max_keys, filter: Arc::clone(filter) };
                 (rows >= MIN_SCANNED_ROWS).then_some(target)
             })
         });
@@ -90,8 +96,7 @@ impl Seen {
     fn add(&mut self, batch: &RecordBatch, targets: &[Target], partitions: usize) -> Result<()> {
         self.rows += batch.num_rows();
         for (ranks, target) in self.ranks.iter_mut().zip(targets) {
-            // With as many keys as rows to test, noting them costs more than it can spare.
-            let worthwhile = self.rows < target.rows.min(MAX_KEYS / partitions);
+            let worthwhile = self.rows < target.max_keys.min(MAX_KEYS / partitions);
             match ranks {
                 Some(ranks) if worthwhile && self.memory.try_grow(8 * batch.num_rows()).is_ok() => {
                     let keys = target.key.evaluate(batch)?.into_array(batch.num_rows())?;

@@ -10,7 +10,7 @@ mod exec;
 mod fallback;
 mod index;
 mod keys;
-mod repeats;
+mod sample;
 mod star;
 
 pub(super) use dimension::Dimension;

@@ -1,19 +1,20 @@
 //! Turns a table and its dimensions into one pass over that table.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::Result;
+use datafusion::common::DataFusionError;
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_expr::utils::collect_columns;
 use futures::future::{try_join, try_join_all};
 
-use super::dimension::{Dimension, SMALL_ROWS, Source};
-use super::index::{Attempt, Index, Link, Side};
-use super::repeats::repeats_keys;
+use super::dimension::{Dimension, SMALL_ROWS, Source, affordable_strings, is_text};
+use super::index::{Attempt, Failure, Index, Link, Side};
+use super::sample::{distinct_strings, repeats_keys};
 use crate::column::{Encoding, Layout, Places};
 use crate::plan::aggregate::{BwdAggregateExec, Grouping};
 use crate::plan::dynamic::DynamicFilters;
@@ -28,9 +29,6 @@ use crate::plan::translate::{
 };
 use crate::program::{Aggregation, Predicate};
 use crate::table::{Execution, Format, KeyColumn, Loader, Snapshot};
-
-/// On more rows, lookups are tried even if keys repeat: those may match nothing, and planning again costs little.
-const BRIEF_ROWS: usize = 1 << 20;
 
 /// What becomes of the joined rows.
 #[derive(Clone)]
@@ -99,10 +97,8 @@ impl Star {
             Source::Plan { .. } => Arc::new(Snapshot::new(self.format(dimension), Vec::new())),
         };
         let mut joined = self.columns(self.dimensions.iter().map(snapshot));
-        let is_brief = self.filter.selection.rows() <= BRIEF_ROWS;
-        let is_seen_to_repeat = |dimension: &Dimension| matches!(&dimension.source, Source::Plan { plan, key, .. } if is_brief && repeats_keys(plan, key));
         for dimension in &self.dimensions {
-            if dimension.kind.yields_columns() && (dimension.seems_to_repeat_keys || is_seen_to_repeat(dimension)) {
+            if dimension.kind.yields_columns() && (dimension.seems_to_repeat_keys || self.sees_repeats(dimension)) {
                 return refuse(format!("the key {} is not unique", sql(&dimension.own_key)));
             }
             let columns = joined.columns[dimension.columns.clone()].iter_mut();
@@ -115,6 +111,35 @@ impl Star {
         conjunction(scope, &self.filters)?;
         if let Some(Top::Aggregate(grouping, _)) = top {
             grouping.translate(scope, self.filter.expected_rows())?;
+        }
+        Ok(())
+    }
+
+    /// Whether a sample shows a repeated key that no further join can drop, which spares trying and planning again.
+    fn sees_repeats(&self, dimension: &Dimension) -> bool {
+        let (scope, Source::Plan { plan, key, .. }) = (Scope::of(&self.filter.execution.snapshot), &dimension.source)
+        else {
+            return false;
+        };
+        let reads = |other: &Dimension, columns: Range<usize>| {
+            collect_columns(&other.key).iter().any(|column| columns.contains(&column.index()))
+        };
+        reads(dimension, 0..scope.snapshot.columns.len())
+            && !self.dimensions.iter().any(|other| reads(other, dimension.columns.clone()))
+            && scope.key_column(&dimension.key).is_ok_and(|(column, domain)| {
+                scope.codec(column).is_ok_and(|codec| repeats_keys(plan, key, (codec, domain)))
+            })
+    }
+
+    /// Fails where the strings of a dimension's rows seem too many to number for this query.
+    fn check_strings(&self, dimension: &Dimension, batches: &[RecordBatch]) -> Attempt<()> {
+        let (rows, limit) = (batches.iter().map(RecordBatch::num_rows).sum(), affordable_strings(&self.filter));
+        let Some(first) = batches.first().filter(|_| rows > limit && limit < SMALL_ROWS) else { return Ok(()) };
+        for (column, array) in dimension.columns.clone().zip(first.columns()) {
+            let field = self.schema.field(column);
+            if self.used.contains(&column) && is_text(field) && distinct_strings(array, rows)? > limit {
+                return Err(Failure(format!("{} has too many strings for so few scanned rows", field.name())));
+            }
         }
         Ok(())
     }
@@ -148,11 +173,12 @@ impl Star {
         dimension: &Dimension,
         batches: &[RecordBatch],
         memory: &MemoryReservation,
-    ) -> Result<Arc<Execution>> {
+    ) -> Attempt<Arc<Execution>> {
         let key = match &dimension.source {
-            Source::Table(filter) => return filter.begin().map(|()| Arc::clone(&filter.execution)),
+            Source::Table(filter) => return Ok(filter.begin().map(|()| Arc::clone(&filter.execution))?),
             Source::Plan { key, .. } => key,
         };
+        self.check_strings(dimension, batches)?;
         let format = self.format(dimension);
         let (mut loader, loaded) = (Loader::new(&format, 1), format.loaded_columns());
         for batch in batches {
@@ -160,7 +186,7 @@ impl Star {
             let columns = loaded.iter().map(|&column| Arc::clone(batch.columns().get(column).unwrap_or(&keys)));
             let named =
                 columns.enumerate().map(|(index, array)| (format.schema.field(loaded[index]).name(), array, true));
-            loader.push(RecordBatch::try_from_iter_with_nullable(named)?, None).await?;
+            loader.push(RecordBatch::try_from_iter_with_nullable(named).map_err(DataFusionError::from)?, None).await?;
         }
         let snapshot = Snapshot::assemble(&format, loader.finish().await?).await?;
         memory.try_grow(snapshot.segments.iter().map(|segment| size_of_val(segment.data.storage.lines())).sum())?;
@@ -238,6 +264,7 @@ impl Star {
             let values = look_up(&index, program.columns().collect(), false, &mut joined, &mut lookups);
             let conditions = try_join_all(program.conditions.iter().map(|condition| index.lower(0, condition)));
             let ((), conditions) = try_join(values, conditions).await?;
+            // Outer joins alone drop no rows.
             let sparse = self.dimensions.iter().any(|dimension| !dimension.is_optional);
             *program = Arc::new(Aggregation { conditions, sparse, ..looking_up(program, &lookups) });
         }

@@ -17,7 +17,7 @@ use super::arithmetic::{Builder, position_or_push};
 use super::histogram::Histogram;
 use super::keys::Key;
 use super::measures::{Measure, Reading};
-use super::moments::{FloatMoments, Moments};
+use super::moments::{Centres, FloatMoments, Moments};
 use super::numbers::{Number, Numbers};
 use super::{Expression, Scope, Translated, check_nesting, refuse, translate_filter};
 use crate::program::{Aggregation, Fold, Node, Operator, Predicate, Totals};
@@ -147,7 +147,7 @@ impl Grouped {
         let with_keys = numbers.clone();
         numbers.builder.slot(Fold::Count, &Predicate::TRUE);
 
-        let (mut programs, mut outputs, mut floats) = (Vec::new(), Vec::new(), FloatMoments::default());
+        let (mut programs, mut outputs, mut floats) = (Vec::new(), Vec::new(), Vec::new());
         for call @ AggregateCall { stock, arguments, filter, .. } in calls {
             let filter = filter.as_ref().map_or(Ok(Predicate::TRUE), |filter| translate_filter(scope, filter))?;
             let output = match (Function::of(stock.fun())?, &arguments[..], stock.is_distinct()) {
@@ -188,17 +188,24 @@ impl Grouped {
             };
             outputs.push((output, call.clone()));
         }
+        let floats = FloatMoments::new(&mut numbers.builder, floats);
         programs.insert(0, numbers.finish(rows)?);
         Ok(Self { programs, keys, outputs, floats })
     }
 
-    pub fn may_take_second_pass(&self) -> bool {
-        self.outputs.iter().any(|(output, _)| matches!(output, Output::Variance(Moments::Floats { .. })))
+    /// Whether it has variances of floats, which may need [`Centres`].
+    pub fn may_need_centres(&self) -> bool {
+        !self.floats.is_empty()
     }
 
-    /// One more program, if the totals of the others ask for it. Its own go after them.
-    pub fn second_pass(&self, totals: &[Totals]) -> Option<Arc<Aggregation>> {
-        self.floats.second_pass(&self.programs[0], &totals[0]).map(Arc::new)
+    /// Better centres, if the main program's `totals` with these ask for them.
+    pub fn recentre(&self, centres: &Centres, totals: &Totals) -> Option<Centres> {
+        self.floats.recentre(centres, totals, self.programs[0].groups)
+    }
+
+    /// The main program, with these centres.
+    pub fn centred(&self, centres: &Centres) -> Arc<Aggregation> {
+        Arc::new(self.floats.centred(&self.programs[0], centres))
     }
 
     /// Those of `candidates` that have rows. Without keys, the one group is there regardless.
@@ -214,7 +221,12 @@ impl Grouped {
     }
 
     /// The keys and then the aggregates of `groups`, from the totals of each program.
-    pub fn columns(&self, snapshot: &Snapshot, totals: &[Totals], groups: &[usize]) -> Result<Vec<ArrayRef>> {
+    pub fn columns(
+        &self,
+        snapshot: &Snapshot,
+        (totals, centres): (&[Totals], &Centres),
+        groups: &[usize],
+    ) -> Result<Vec<ArrayRef>> {
         let (mut columns, mut stride) = (Vec::new(), self.programs[0].groups);
         for (key, radix) in &self.keys {
             stride /= radix;
@@ -242,8 +254,7 @@ impl Grouped {
                     columns.extend(call.columns(vec![Arc::new(counts), sums])?);
                 }
                 Output::Variance(moments) => {
-                    let passes = (main, totals.get(self.programs.len()));
-                    columns.extend(call.columns(self.floats.state(moments, passes, groups))?);
+                    columns.extend(call.columns(self.floats.state(moments, (main, centres), groups))?);
                 }
                 Output::Histogram(histogram, program) => {
                     columns.push(histogram.values(stock, (snapshot, &totals[*program]), groups)?);

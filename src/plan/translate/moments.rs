@@ -1,7 +1,7 @@
 //! Variances, from a count, a sum and a sum of squares.
 //!
-//! Those of integers are exact. Those of floats lose digits where a group lies far from zero, so a second pass then
-//! sums each row's distance from its group's mean.
+//! Those of integers are exact. Those of floats lose digits where a group lies far from zero, so they then sum each row's
+//! distance from a *centre* near its group's mean, which a sample or a first pass has found.
 
 use std::sync::Arc;
 
@@ -28,9 +28,21 @@ pub(super) enum Moments {
     Floats { index: usize, origin: f64 },
 }
 
-/// The distinct slots of a program's variances of floats. A second pass has three slots for each, in their order.
-#[derive(Default)]
+/// The slots of a program's distinct variances of floats. Nothing else reads their sums, so those can change.
 pub(super) struct FloatMoments(Vec<Slots>);
+
+/// The slot that counts some floats, and the node of their distances.
+pub(super) type Distances = (usize, NodeId);
+
+/// For each of [`FloatMoments`], each group's centre. Empty where all are at the origin.
+#[derive(Default)]
+pub(in crate::plan) struct Centres(Vec<Vec<f64>>);
+
+impl Centres {
+    fn get(&self, index: usize, group: usize) -> f64 {
+        self.0.get(index).map_or(0.0, |centres| centres[group])
+    }
+}
 
 /// Whether its square fits a word, and stock would not round it.
 fn sums_exactly(int: &Int) -> bool {
@@ -38,13 +50,13 @@ fn sums_exactly(int: &Int) -> bool {
 }
 
 impl Builder {
-    /// The count, and the sums of `value - origin` and of its square.
-    fn float_folds(&mut self, value: NodeId, origin: NodeId) -> [Fold; 3] {
-        let distance = self.apply(Operator::FloatSubtract, value, origin);
-        [Fold::Count, Fold::FloatSum(distance), Fold::FloatSum(self.apply(Operator::FloatMultiply, distance, distance))]
+    /// The sums of these distances and of their squares.
+    fn float_sums(&mut self, (count, distance): Distances) -> [Slot; 2] {
+        let square = self.apply(Operator::FloatMultiply, distance, distance);
+        [distance, square].map(|node| Slot { fold: Fold::FloatSum(node), ..self.program.slots[count] })
     }
 
-    pub fn moments(&mut self, value: Value, rows: &Predicate, floats: &mut FloatMoments) -> Translated<Moments> {
+    pub fn moments(&mut self, value: Value, rows: &Predicate, floats: &mut Vec<Distances>) -> Translated<Moments> {
         let rows = rows.clone().and(value.valid);
         match value.number {
             Number::Float(Float { fraction: Some(fraction @ Fraction { int, divisor, .. }), .. })
@@ -59,8 +71,8 @@ impl Builder {
             Number::Float(Float { node, bounds, .. }) if bounds.iter().all(|bound| bound.abs() <= MAX_FLOAT) => {
                 let origin = bounds[0].max(0.0).min(bounds[1]);
                 let constant = self.constant(origin.to_bits());
-                let slots = self.float_folds(node, constant).map(|fold| self.slot(fold, &rows));
-                Ok(Moments::Floats { index: position_or_push(&mut floats.0, slots), origin })
+                let distances = (self.slot(Fold::Count, &rows), self.apply(Operator::FloatSubtract, node, constant));
+                Ok(Moments::Floats { index: position_or_push(floats, distances), origin })
             }
             _ => refuse("it takes the variance of floats that may be huge, infinite or NaN"),
         }
@@ -84,38 +96,59 @@ fn of_floats(totals: &Totals, slots: Slots, group: usize) -> (u64, f64, f64) {
 }
 
 impl FloatMoments {
-    /// Sums the floats of `program` from their groups' means, unless its `totals` tell every variance well enough.
-    pub fn second_pass(&self, program: &Aggregation, totals: &Totals) -> Option<Aggregation> {
+    /// Adds the slots of their sums, after all others.
+    pub fn new(builder: &mut Builder, floats: Vec<Distances>) -> Self {
+        let slots = floats.into_iter().map(|distances| {
+            let (sums, first) = (builder.float_sums(distances), builder.program.slots.len());
+            builder.program.slots.extend(sums);
+            [distances.0, first, first + 1]
+        });
+        Self(slots.collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The groups' means, unless these `totals` of distances from `centres` tell every variance well enough.
+    pub fn recentre(&self, centres: &Centres, totals: &Totals, groups: usize) -> Option<Centres> {
         let cancels = |slots: Slots, group: usize| {
             let (count, _, spread) = of_floats(totals, slots, group);
             count > 1 && f64::from_bits(totals.get(group, slots[2]) as u64) > MAX_CANCELLATION * spread
         };
-        self.0.iter().find(|&&slots| (0..program.groups).any(|group| cancels(slots, group)))?;
-        let mut builder = Builder { program: Aggregation { slots: Vec::new(), ..program.clone() } };
-        for &slots in &self.0 {
-            let means: Vec<_> = (0..program.groups).map(|group| of_floats(totals, slots, group).1.to_bits()).collect();
-            let mean = match program.group {
-                Some(group) => builder.lookup_words(group, &means),
-                None => builder.constant(means[0]),
-            };
-            let Slot { fold, condition } = program.slots[slots[1]];
-            let folds = builder.float_folds(fold.input()?, mean);
-            builder.program.slots.extend(folds.map(|fold| Slot { fold, condition }));
-        }
-        Some(builder.finish())
+        self.0.iter().find(|&&slots| (0..groups).any(|group| cancels(slots, group)))?;
+        let means = self.0.iter().enumerate().map(|(index, &slots)| {
+            (0..groups).map(|group| centres.get(index, group) + of_floats(totals, slots, group).1).collect()
+        });
+        Some(Centres(means.collect()))
     }
 
-    /// Stock's state of a variance: each group's count, mean and spread, from the totals of one pass or of two.
-    pub fn state(&self, of: &Moments, (first, second): (&Totals, Option<&Totals>), groups: &[usize]) -> Vec<ArrayRef> {
+    /// `program`, with distances from `centres`.
+    pub fn centred(&self, program: &Aggregation, centres: &Centres) -> Aggregation {
+        let mut builder = Builder { program: program.clone() };
+        for (&[count, sum, squares], centres) in self.0.iter().zip(&centres.0) {
+            let centre = match program.group {
+                Some(group) => builder.lookup_words(group, bytemuck::cast_slice(centres)),
+                None => builder.constant(centres[0].to_bits()),
+            };
+            if let Fold::FloatSum(distance) = program.slots[sum].fold {
+                let distance = builder.apply(Operator::FloatSubtract, distance, centre);
+                [builder.program.slots[sum], builder.program.slots[squares]] = builder.float_sums((count, distance));
+            }
+        }
+        builder.finish()
+    }
+
+    /// Stock's state of a variance: each group's count, mean and spread.
+    pub fn state(&self, of: &Moments, (totals, centres): (&Totals, &Centres), groups: &[usize]) -> Vec<ArrayRef> {
         let read = |&group: &usize| match *of {
             Moments::Integers { slots, offset, scale } => {
-                let (count, mean, spread) = of_integers(first, slots, group);
+                let (count, mean, spread) = of_integers(totals, slots, group);
                 (count, offset + scale * mean, spread * scale * scale)
             }
             Moments::Floats { index, origin } => {
-                let (count, mean, spread) = of_floats(first, self.0[index], group);
-                let again = |second| of_floats(second, [0, 1, 2].map(|slot| 3 * index + slot), group).2;
-                (count, origin + mean, second.map_or(spread, again))
+                let (count, mean, spread) = of_floats(totals, self.0[index], group);
+                (count, origin + centres.get(index, group) + mean, spread)
             }
         };
         let (counts, means, spreads): (Vec<_>, Vec<_>, Vec<_>) = groups.iter().map(read).collect();

@@ -1,29 +1,37 @@
-//! Finds repeated keys while a query is planned, among the first rows of a dimension that lies in memory.
+//! What the first rows of a dimension tell before it is decomposed.
 
 use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
-use datafusion::arrow::compute::filter_record_batch;
-use datafusion::common::HashSet;
-use datafusion::common::hash_utils::{RandomState, with_hashes};
+use datafusion::arrow::compute::{cast, filter_record_batch};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::{HashSet, Result};
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 
+use crate::column::{Codec, Encoding};
 use crate::plan::operator::Plan;
 use crate::plan::translate::Expression;
 
 const SAMPLED_ROWS: usize = 512;
 
-/// False where it cannot tell.
-pub(super) fn repeats_keys(plan: &Plan, key: &Expression) -> bool {
-    let repeats = || {
-        let keys = evaluate(key, &first_rows(plan)?)?;
-        let (nulls, mut seen) = (keys.logical_nulls(), HashSet::with_capacity(keys.len()));
-        let mut valid = (0..keys.len()).filter(|&row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
-        with_hashes([&keys], &RandomState::default(), |hashes| Ok(valid.any(|row| !seen.insert(hashes[row])))).ok()
-    };
-    repeats() == Some(true)
+/// Whether `plan` lies in memory and is seen to repeat a `key` that a column with this `codec` and `domain` may have.
+pub(super) fn repeats_keys(plan: &Plan, key: &Expression, (codec, domain): (&Codec, Encoding)) -> bool {
+    let keys = first_rows(plan).and_then(|rows| evaluate(key, &rows));
+    let mut ranks = keys.and_then(|keys| codec.codes_of(&domain, &keys).ok()).unwrap_or_default();
+    ranks.sort_unstable();
+    ranks.array_windows().any(|[rank, next]| rank == next)
+}
+
+/// About how many distinct strings lie among `rows`, which begin with `first`.
+pub(super) fn distinct_strings(first: &ArrayRef, rows: usize) -> Result<usize> {
+    let sample = cast(&first.slice(0, first.len().min(SAMPLED_ROWS)), &DataType::Utf8View)?;
+    let strings = Vec::from_iter(sample.as_string_view().iter().flatten());
+    let repeats = strings.len() - strings.iter().collect::<HashSet<_>>().len();
+    // Each pair is equal with a chance of one in that many.
+    let pairs = strings.len() * strings.len() / 2;
+    Ok(pairs.checked_div(repeats).unwrap_or(rows * strings.len() / sample.len().max(1)).min(rows))
 }
 
 /// The query evaluates it again, so it must not be volatile.
