@@ -19,7 +19,7 @@ const LINES_IN_FLIGHT: usize = 64;
 const FEW_TO_MOVE: usize = 48;
 
 thread_local! {
-    /// Clearing a new one takes a third as long as decoding a line.
+    /// A new one would have to be cleared for each line that an aggregate reads.
     static ROOM: Cell<Option<Box<LineCodes>>> = const { Cell::new(None) };
 }
 
