@@ -44,28 +44,23 @@ impl Strings {
         if usual_length >= SLOT {
             return take(strings, numbers, None);
         }
-        let slots = self.slots.get_or_init(|| strings.iter().flatten().map(slot).collect());
+        let slots = &self.slots.get_or_init(|| strings.iter().flatten().map(slot).collect())[..];
         let (mut bytes, mut offsets) =
             (vec![0; numbers.len() * usual_length + SLOT], vec![O::zero(); numbers.len() + 1]);
-        let (ends, mut end) = (&mut offsets[1..], 0);
-        let mut append = |row: usize, number: Option<u16>| {
-            if let Some(number) = number.map(usize::from) {
-                numbers.values().get(row + AHEAD).inspect(|&&later| prefetch(slots, later.into()));
-                let slot = &slots[number];
+        let (values, nulls, mut end) = (&numbers.values()[..], numbers.nulls(), 0);
+        for (row, (&number, offset)) in values.iter().zip(&mut offsets[1..]).enumerate() {
+            if nulls.is_none_or(|nulls| nulls.is_valid(row)) {
+                values.get(row + AHEAD).inspect(|&&later| prefetch(slots, later.into()));
+                let slot = &slots[usize::from(number)];
                 end += match (bytes.get_mut(end..end + SLOT), usize::from(slot[SLOT - 1])) {
                     (Some(room), length @ ..SLOT) => {
                         room.copy_from_slice(slot);
                         length
                     }
-                    _ => write_growing(&mut bytes, end, strings.value(number), O::MAX_OFFSET)?,
+                    _ => write_growing(&mut bytes, end, strings.value(number.into()), O::MAX_OFFSET)?,
                 };
             }
-            ends[row] = O::usize_as(end);
-            Ok::<_, ArrowError>(())
-        };
-        match numbers.nulls() {
-            None => numbers.values().iter().enumerate().try_for_each(|(row, &number)| append(row, Some(number)))?,
-            Some(_) => numbers.iter().enumerate().try_for_each(|(row, number)| append(row, number))?,
+            *offset = O::usize_as(end);
         }
         O::from_usize(end).ok_or(ArrowError::OffsetOverflowError(end))?;
         bytes.truncate(end);
@@ -73,7 +68,7 @@ impl Strings {
         // So they ascend, and cut `bytes` into valid UTF-8. The rows are those of the NULL buffer.
         Ok(Arc::new(unsafe {
             let offsets = OffsetBuffer::new_unchecked(offsets.into());
-            GenericStringArray::new_unchecked(offsets, bytes.into(), numbers.nulls().cloned())
+            GenericStringArray::new_unchecked(offsets, bytes.into(), nulls.cloned())
         }))
     }
 }

@@ -84,6 +84,19 @@ async fn stocks_join_hands_its_exact_keys_down_to_the_scan() {
 }
 
 #[tokio::test]
+async fn a_small_scan_is_hashed_on_several_threads() {
+    let context = star().await;
+    let threshold = "SET datafusion.optimizer.hash_join_single_partition_threshold";
+    text(&context, &format!("{threshold} = 0; {threshold}_rows = 0")).await;
+    let run = run(&context, "SELECT bit_xor(id + kind), count(*) FROM d JOIN t ON id = k").await;
+    assert!(
+        run.text().ends_with(" 1000") && run.explain().contains("Hash([id@0], 4), input_partitions=2"),
+        "{}",
+        run.explain()
+    );
+}
+
+#[tokio::test]
 async fn a_join_hands_its_keys_down_to_an_aggregate() {
     let groups = "SELECT id, max(a) AS most FROM t GROUP BY id";
     let run = run(&star().await, &format!("SELECT count(most + kind) FROM d JOIN ({groups}) ON id = k")).await;
