@@ -29,7 +29,7 @@ pub(crate) use places::Places;
 pub(crate) use planes::{LINE_ROWS, Line, Planes, PlanesWriter, prefetch};
 pub(crate) use segment::{CodedColumn, Column, Lot, SEGMENT_ROWS, Segment};
 pub(crate) use storage::Storage;
-pub(crate) use transpose::{Codes, LINES_AHEAD, LineCodes, decode_line};
+pub(crate) use transpose::{BAND_LINES, Codes, LINES_AHEAD, LineCodes, decode_line, read_band};
 
 /// The best instruction set of this CPU.
 pub(crate) static SIMD: LazyLock<fearless_simd::Level> = LazyLock::new(fearless_simd::Level::new);

@@ -15,14 +15,18 @@ use super::planes::{LINE_ROWS, Line, prefetch};
 
 /// Lines ahead that decoding asks for: hardware prefetchers lose track of 32 streams.
 pub(crate) const LINES_AHEAD: usize = 4;
+/// Lines that are decoded together, so that memory is read eight planes at a time and in longer runs.
+pub(crate) const BAND_LINES: usize = 4;
 
-/// The codes of one line's rows, and room to transpose them.
+/// Each byte of a line's codes, from the lowest.
+type LineBytes = [[u8; LINE_ROWS]; 8];
+
+/// The codes of one line's rows, and room to transpose a band.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct LineCodes {
     codes: [u64; LINE_ROWS],
-    /// Each byte of the codes, from the lowest.
-    bytes: [[u8; LINE_ROWS]; 8],
+    bytes: [LineBytes; BAND_LINES],
 }
 
 /// Codes in the smaller type that holds them.
@@ -158,15 +162,21 @@ fn deal<S: Simd, const COUNT: usize, const UNDO: bool>(simd: S, rows: Eight<S>) 
     eight!(|row| if row < COUNT && Vector::<S>::LEN > BLOCK { rows[row].swizzle_dyn(sources) } else { rows[row] })
 }
 
-/// Takes a byte of each of the first four or eight vectors in turn.
+/// How many of a vector's bytes [`zip`] keeps in order. Storing two blocks apart costs less than dealing to them.
+#[inline(always)]
+fn zipped_run<S: Simd>() -> usize {
+    if Vector::<S>::LEN > 2 * BLOCK { Vector::<S>::LEN } else { BLOCK }
+}
+
+/// Takes a byte of each of the first four or eight vectors in turn, run by run.
 #[inline(always)]
 fn zip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
-    let rows = deal::<S, COUNT, false>(simd, rows);
+    let rows = if zipped_run::<S>() > BLOCK { deal::<S, COUNT, false>(simd, rows) } else { rows };
     let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
     if COUNT == 8 { shuffle::<S, COUNT>(simd, rows) } else { rows }
 }
 
-/// Undoes [`zip`]. Each shuffle rotates the bits of a byte's place by one, and four more complete the turn.
+/// Undoes a [`zip`] of whole vectors. Each shuffle rotates the bits of a byte's place by one, and four complete the turn.
 #[inline(always)]
 fn unzip<S: Simd, const COUNT: usize>(simd: S, rows: Eight<S>) -> Eight<S> {
     let rows = shuffle::<S, COUNT>(simd, shuffle::<S, COUNT>(simd, rows));
@@ -199,26 +209,32 @@ fearless_simd::kernel!(
     }
 );
 
-/// Makes codes of `SIZE` bytes from their lowest `used` bytes.
+/// Makes codes of `SIZE` bytes from their lowest `used` bytes, which [`bytes_of_bits`] has made.
 #[inline(always)]
-fn join_bytes<S: Simd, const SIZE: usize>(simd: S, room: &mut LineCodes, used: usize) {
-    let bytes = eight!(|byte| if byte < used { &room.bytes[byte] } else { &[0; LINE_ROWS] });
+fn join_bytes<S: Simd, const SIZE: usize>(simd: S, bytes: &LineBytes, used: usize, codes: &mut [u64; LINE_ROWS]) {
+    let bytes = eight!(|byte| if byte < used { &bytes[byte] } else { &[0; LINE_ROWS] });
+    let (codes, run) = (bytemuck::bytes_of_mut(codes), zipped_run::<S>());
+    let runs = Vector::<S>::LEN / run;
     for index in 0..LINE_ROWS / Vector::<S>::LEN {
         let rows = zip::<S, SIZE>(simd, eight!(|byte| load(simd, bytes[byte], index)));
-        eight!(|part| if part < SIZE {
-            store::<S>(rows[part], bytemuck::bytes_of_mut(&mut room.codes), SIZE * index + part);
-        });
+        for nth in 0..runs {
+            // The same run of eight vectors has consecutive rows.
+            let codes = &mut codes[((index / 8 * runs + nth) * 8 + index % 8) * SIZE * run..][..SIZE * run];
+            eight!(|part| if part < SIZE {
+                codes[part * run..][..run].copy_from_slice(&rows[part].as_slice()[nth * run..][..run]);
+            });
+        }
     }
 }
 
-/// The inverse of [`join_bytes`].
+/// Cuts codes of `SIZE` bytes into those.
 #[inline(always)]
 fn split_bytes<S: Simd, const SIZE: usize>(simd: S, room: &mut LineCodes) {
     for index in 0..LINE_ROWS / Vector::<S>::LEN {
         let rows = eight!(|part| load(simd, bytemuck::bytes_of(&room.codes), SIZE * index + part));
         let rows = unzip::<S, SIZE>(simd, rows);
         eight!(|byte| if byte < SIZE {
-            store::<S>(rows[byte], &mut room.bytes[byte], index);
+            store::<S>(rows[byte], &mut room.bytes[0][byte], index);
         });
     }
 }
@@ -231,7 +247,7 @@ pub(super) fn encode_line<S: Simd>(simd: S, room: &mut LineCodes, planes: &mut [
         Codes::Narrow(_) => split_bytes::<S, 4>(simd, room),
         Codes::Wide(_) => split_bytes::<S, 8>(simd, room),
     }
-    for (bytes, first_bit) in room.bytes.iter().zip((0..width).step_by(8)) {
+    for (bytes, first_bit) in room.bytes[0].iter().zip((0..width).step_by(8)) {
         for part in 0..size_of::<Line>() / Vector::<S>::LEN {
             let bits = transpose_bits::<S>(unzip::<S, 8>(simd, eight!(|index| load(simd, bytes, 8 * part + index))));
             eight!(|bit| if let Some(plane) = width.checked_sub(first_bit + bit + 1) {
@@ -241,28 +257,35 @@ pub(super) fn encode_line<S: Simd>(simd: S, room: &mut LineCodes, planes: &mut [
     }
 }
 
-/// The inverse of [`encode_line`].
+/// Transposes up to [`BAND_LINES`] of the `lines` of `planes`, as far as [`decode_line`] needs.
 #[simd]
-pub(crate) fn decode_line<S: Simd>(simd: S, planes: &[Line], stride: usize, line: usize, room: &mut LineCodes) {
+pub(crate) fn read_band<S: Simd>(simd: S, planes: &[Line], stride: usize, lines: &[usize], room: &mut LineCodes) {
     let width = planes.len() / stride;
-    for (bytes, first_bit) in room.bytes.iter_mut().zip((0..width).step_by(8)) {
-        let lines = eight!(|bit| match width.checked_sub(first_bit + bit + 1) {
-            Some(plane) => {
-                prefetch(planes, plane * stride + line + LINES_AHEAD);
-                &planes[plane * stride + line]
+    for (byte, first_bit) in (0..8).zip((0..width).step_by(8)) {
+        for (&line, bytes) in lines.iter().zip(&mut room.bytes) {
+            let lines = eight!(|bit| match width.checked_sub(first_bit + bit + 1) {
+                Some(plane) => {
+                    prefetch(planes, plane * stride + line + LINES_AHEAD);
+                    &planes[plane * stride + line]
+                }
+                None => &Line::EMPTY,
+            });
+            for part in 0..size_of::<Line>() / Vector::<S>::LEN {
+                let rows = bytes_of_bits(simd, eight!(|bit| load(simd, bytemuck::bytes_of(lines[bit]), part)));
+                eight!(|index| store::<S>(rows[index], &mut bytes[byte], 8 * part + index));
             }
-            None => &Line::EMPTY,
-        });
-        for part in 0..size_of::<Line>() / Vector::<S>::LEN {
-            let bits = eight!(|bit| load(simd, bytemuck::bytes_of(lines[bit]), part));
-            let rows = bytes_of_bits(simd, bits);
-            eight!(|index| store::<S>(rows[index], bytes, 8 * part + index));
         }
     }
+}
+
+/// The codes of the `nth` line of the band that was read last, from `width` planes.
+#[simd]
+pub(crate) fn decode_line<S: Simd>(simd: S, room: &mut LineCodes, nth: usize, width: usize) -> Codes<'_> {
     match room.of_width(width) {
-        Codes::Narrow(_) => join_bytes::<S, 4>(simd, room, width.div_ceil(8)),
-        Codes::Wide(_) => join_bytes::<S, 8>(simd, room, width.div_ceil(8)),
+        Codes::Narrow(_) => join_bytes::<S, 4>(simd, &room.bytes[nth], width.div_ceil(8), &mut room.codes),
+        Codes::Wide(_) => join_bytes::<S, 8>(simd, &room.bytes[nth], width.div_ceil(8), &mut room.codes),
     }
+    room.of_width(width)
 }
 
 #[cfg(test)]
@@ -290,8 +313,8 @@ mod tests {
                 assert_eq!(bits.fold(0, |code, bit| code << 1 | u64::from(bit)), code, "{level:?}, {width} bits");
             }
             rng.fill(bytemuck::bytes_of_mut(&mut room));
-            dispatch!(level, simd => decode_line(simd, &planes, 3, 1, &mut room));
-            let decoded = match room.of_width(width as usize) {
+            dispatch!(level, simd => read_band(simd, &planes, 3, &[0, 2, 1], &mut room));
+            let decoded = match dispatch!(level, simd => decode_line(simd, &mut room, 2, width as usize)) {
                 Codes::Narrow(narrow) => narrow.iter().map(|&code| code.into()).collect(),
                 Codes::Wide(wide) => wide.to_vec(),
             };

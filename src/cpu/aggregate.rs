@@ -6,18 +6,16 @@ use fearless_simd::{Simd, dispatch};
 use fearless_simd_macros::simd;
 
 use super::folds::{FewGroups, reduce_vector, scatter};
-use super::gather::rescale;
-use super::nodes::compute_nodes;
-use super::{Mask, Rows, SegmentView, evaluate, gather, popcount};
-use crate::column::{LINE_ROWS, SIMD, low_bits};
+use super::gather::{gather_words, rescale};
+use super::nodes::Words;
+use super::{Mask, Rows, SegmentView, evaluate, popcount};
+use crate::column::{BAND_LINES, LINE_ROWS, SIMD, low_bits};
 use crate::program::{Aggregation, Approximation, Fold, Step, Totals};
 
-/// Rows computed at a time, so that all nodes' words stay in cache.
-const VECTOR_ROWS: usize = LINE_ROWS;
-/// Listed rows are far apart, so more of them are needed to keep memory busy.
-const LISTED_ROWS: usize = 4 * VECTOR_ROWS;
+/// Rows computed at a time: a whole band, and enough listed ones to keep memory busy, yet all nodes' words stay in cache.
+const VECTOR_ROWS: usize = BAND_LINES * LINE_ROWS;
 /// The words of a count.
-static ONES: [u64; LISTED_ROWS] = [1; LISTED_ROWS];
+static ONES: [u64; VECTOR_ROWS] = [1; VECTOR_ROWS];
 
 /// Up to this many groups, one masked pass for each beats updating totals row by row.
 fn max_masked_groups() -> usize {
@@ -39,7 +37,7 @@ pub(crate) struct Aggregator {
     by_masked_passes: bool,
     copies: usize,
     totals: Totals,
-    words: Vec<Vec<u64>>,
+    words: Words,
     /// For each condition and row, all ones or zero.
     conditions: Vec<Vec<u64>>,
     /// One slot's words, where its condition holds.
@@ -60,7 +58,10 @@ impl Aggregator {
             by_masked_passes,
             copies,
             totals: Totals::new(program.groups * copies, program.slots.len()),
-            words: vec![Vec::new(); program.nodes.len()],
+            words: Words::new(
+                &program.nodes,
+                program.slots.iter().filter_map(|slot| slot.fold.input()).chain(program.group),
+            ),
             conditions: vec![Vec::new(); program.conditions.len()],
             masked: Vec::new(),
             cells: Vec::new(),
@@ -82,8 +83,7 @@ impl Aggregator {
             return popcount::add_totals(&self.program, segment, conditions, mask, &mut self.totals.cells);
         }
         rows.suit_gathering();
-        let limit = if matches!(rows, Rows::Listed(_)) { LISTED_ROWS } else { VECTOR_ROWS };
-        for rows in rows.split(limit, &[]) {
+        for rows in rows.split(VECTOR_ROWS, &[]) {
             for (flags, steps) in self.conditions.iter_mut().zip(conditions) {
                 flag_rows(steps.as_deref(), segment, &rows, flags);
             }
@@ -93,19 +93,22 @@ impl Aggregator {
     }
 
     #[simd]
-    fn compute<S: Simd>(&mut self, _: S, segment: SegmentView, approximations: &[Approximation], rows: &Rows) {
-        compute_nodes(
+    fn compute<S: Simd>(&mut self, simd: S, segment: SegmentView, approximations: &[Approximation], rows: &Rows) {
+        self.words.compute(
             &self.program.nodes,
             &self.conditions,
-            (&mut self.words, rows.count()),
+            rows.count(),
             #[inline(always)]
-            |column, words| {
-                gather(&segment.data.coded(column).planes, rows, words);
-                if self.program.approximate {
-                    let known = !low_bits(approximations[column].residual_bits());
-                    words.iter_mut().for_each(|word| *word &= known);
+            |column, (scale, offset), words| {
+                let (planes, ranks) =
+                    (&segment.data.coded(column).planes, segment.facts[column].on_codes(scale, offset));
+                if !self.program.approximate {
+                    return gather_words(simd, planes, rows, ranks, words);
                 }
-                rescale(words, segment.facts[column].on_codes(1, 0));
+                gather_words(simd, planes, rows, (1, 0), words);
+                let known = !low_bits(approximations[column].residual_bits());
+                words.iter_mut().for_each(|word| *word &= known);
+                rescale(words, ranks);
             },
         );
     }
@@ -128,7 +131,7 @@ impl Aggregator {
         for (index, slot) in slots.iter().enumerate() {
             // A row that fails the condition contributes zero, which every fold ignores.
             let words = match (slot.fold.input(), slot.condition) {
-                (Some(input), None) => &self.words[input][..],
+                (Some(input), None) => &self.words[input],
                 (None, None) => &ONES[..count],
                 (input, Some(condition)) => {
                     let words = input.map_or(&ONES[..count], |input| &self.words[input]);
@@ -141,6 +144,7 @@ impl Aggregator {
             };
             let totals = &mut self.totals.cells[index..];
             match (group, slot.fold) {
+                (None, Fold::Count) if slot.condition.is_none() => totals[0] += count as u128,
                 (None, fold) => totals[0] = fold.merge(totals[0], reduce_vector(fold, words)),
                 (_, fold) if let Some(groups) = &few_groups => {
                     groups.fold(simd, (fold, words), (totals, slots.len()), scratch)

@@ -9,7 +9,8 @@ use fearless_simd_macros::simd;
 use super::lanes::{append, load_padded, pick};
 use super::{Mask, Rows};
 use crate::column::{
-    CodedColumn, Codes, Decoder, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, low_bits, prefetch,
+    BAND_LINES, CodedColumn, Codes, Decoder, LINE_ROWS, Line, LineCodes, Planes, SIMD, decode_line, low_bits, prefetch,
+    read_band,
 };
 
 /// Lines that are on their way from memory while listed rows are picked out of others.
@@ -23,52 +24,74 @@ thread_local! {
     static ROOM: Cell<Option<Box<LineCodes>>> = const { Cell::new(None) };
 }
 
-fn with_room(work: impl FnOnce(&mut LineCodes)) {
+/// Calls `visit` with the codes of each line's rows. `lines` are a mask's, from line `first_line` on.
+#[inline(always)]
+fn decode<S: Simd>(simd: S, planes: &Planes, first_line: usize, lines: &[Line], mut visit: impl FnMut(Codes)) {
     let mut room = ROOM.take().unwrap_or_else(bytemuck::zeroed_box);
-    work(&mut room);
+    for (lines, first) in lines.chunks(BAND_LINES).zip((first_line..).step_by(BAND_LINES)) {
+        let (mut band, mut count) = ([0; BAND_LINES], 0);
+        for (index, line) in (first..).zip(lines) {
+            (band[count], count) = (index, count + usize::from(!line.is_empty()));
+        }
+        read_band(simd, planes.slice(0..planes.width()), planes.stride(), &band[..count], &mut room);
+        for (nth, index) in band[..count].iter().enumerate() {
+            let rows = &lines[index - first];
+            visit(match decode_line(simd, &mut room, nth, planes.width() as usize) {
+                Codes::Narrow(codes) => Codes::Narrow(close_up::<S, _, S::u32s>(simd, rows, codes)),
+                Codes::Wide(codes) => Codes::Wide(close_up::<S, _, S::u64s>(simd, rows, codes)),
+            });
+        }
+    }
     ROOM.set(Some(room));
 }
 
-/// Fills `codes` with those of `rows` in line `index`.
+/// Fills `words` with the codes of the rows of `lines`, as [`rescale`] makes them with `meaning`.
 #[simd]
-pub(super) fn decode_codes<S: Simd>(
+pub(super) fn decode_words<S: Simd>(
     simd: S,
     planes: &Planes,
-    (index, rows): (usize, &Line),
-    room: &mut LineCodes,
-    codes: &mut [u64],
+    (first_line, lines): (usize, &[Line]),
+    meaning: (u64, u64),
+    mut words: &mut [u64],
 ) {
-    match decode_rows(simd, planes, (index, rows), room) {
-        Codes::Narrow(narrow) => codes.iter_mut().zip(narrow).for_each(|(code, &mut narrow)| *code = narrow.into()),
-        Codes::Wide(wide) => codes.copy_from_slice(wide),
-    }
+    decode(
+        simd,
+        planes,
+        first_line,
+        lines,
+        #[inline(always)]
+        |codes| match codes {
+            Codes::Narrow(codes) => rescale_into(&mut words, codes, meaning),
+            Codes::Wide(codes) => rescale_into(&mut words, codes, meaning),
+        },
+    );
 }
 
-/// The codes of `rows` in line `index`.
+/// Fills the first of `words`, and leaves the others.
 #[inline(always)]
-fn decode_rows<'a, S: Simd>(
-    simd: S,
-    planes: &Planes,
-    (index, rows): (usize, &Line),
-    room: &'a mut LineCodes,
-) -> Codes<'a> {
-    decode_line(simd, planes.slice(0..planes.width()), planes.stride(), index, room);
-    match room.of_width(planes.width() as usize) {
-        Codes::Narrow(codes) => Codes::Narrow(close_up::<S, _, S::u32s>(simd, rows, codes)),
-        Codes::Wide(codes) => Codes::Wide(close_up::<S, _, S::u64s>(simd, rows, codes)),
+fn rescale_into(words: &mut &mut [u64], codes: &[impl Copy + Into<u64>], (scale, offset): (u64, u64)) {
+    let pairs = words.split_off_mut(..codes.len()).unwrap_or_default().iter_mut().zip(codes);
+    match scale {
+        1 => pairs.for_each(|(word, &code)| *word = code.into().wrapping_add(offset)),
+        _ => pairs.for_each(|(word, &code)| *word = code.into().wrapping_mul(scale).wrapping_add(offset)),
     }
 }
 
 /// Replaces `codes` by those of `rows`.
 pub(crate) fn gather(planes: &Planes, rows: &Rows, codes: &mut Vec<u64>) {
+    codes.resize(rows.count(), 0);
+    dispatch!(*SIMD, simd => gather_words(simd, planes, rows, (1, 0), codes));
+}
+
+/// As [`decode_words`], for rows in either form.
+#[inline(always)]
+pub(super) fn gather_words<S: Simd>(simd: S, planes: &Planes, rows: &Rows, meaning: (u64, u64), words: &mut [u64]) {
     match rows {
-        Rows::Masked(mask) => {
-            with_room(|room| dispatch!(*SIMD, simd => gather_masked(simd, planes, mask, room, codes)))
-        }
+        Rows::Masked(mask) => decode_words(simd, planes, (mask.first_line, &mask.lines), meaning, words),
         Rows::Listed(list) => {
-            codes.clear();
-            codes.resize(list.len(), 0);
-            gather_residuals(planes, 0, list, codes);
+            words.fill(0);
+            gather_residuals(planes, 0, list, words);
+            rescale(words, meaning);
         }
     }
 }
@@ -91,30 +114,17 @@ pub(crate) fn rescale(codes: &mut [u64], (scale, offset): (u64, u64)) {
     }
 }
 
-#[simd]
-fn gather_masked<S: Simd>(simd: S, planes: &Planes, mask: &Mask, room: &mut LineCodes, codes: &mut Vec<u64>) {
-    let mut count = 0;
-    codes.resize(mask.count(), 0);
-    for (index, line) in mask.occupied_lines() {
-        let codes = &mut codes[count..][..line.count()];
-        count += codes.len();
-        decode_codes(simd, planes, (index, line), room, codes);
-    }
-}
-
 /// Gives `decoder` the codes of the rows of `mask`.
 pub(crate) fn decode_masked(planes: &Planes, mask: &Mask, decoder: &mut Decoder) {
-    with_room(|room| dispatch!(*SIMD, simd => decode_lines(simd, planes, mask, room, decoder)));
+    dispatch!(*SIMD, simd => decode_values(simd, planes, mask, decoder));
 }
 
 #[simd]
-fn decode_lines<S: Simd>(simd: S, planes: &Planes, mask: &Mask, room: &mut LineCodes, decoder: &mut Decoder) {
-    for line in mask.occupied_lines() {
-        match decode_rows(simd, planes, line, room) {
-            Codes::Narrow(codes) => decoder.push(codes),
-            Codes::Wide(codes) => decoder.push(codes),
-        }
-    }
+fn decode_values<S: Simd>(simd: S, planes: &Planes, mask: &Mask, decoder: &mut Decoder) {
+    decode(simd, planes, mask.first_line, &mask.lines, |codes| match codes {
+        Codes::Narrow(codes) => decoder.push(codes),
+        Codes::Wide(codes) => decoder.push(codes),
+    });
 }
 
 /// Moves the codes of the rows in `line` to the front, and returns them.

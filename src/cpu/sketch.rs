@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use bytemuck::Zeroable;
 use fearless_simd::dispatch;
 
 use super::Rows;
-use super::gather::{decode_codes, gather_nullable};
-use crate::column::{CodedColumn, LINE_ROWS, Line, LineCodes, Planes, PlanesWriter, SIMD, Storage};
+use super::gather::{decode_words, gather_nullable};
+use crate::column::{CodedColumn, LINE_ROWS, Line, Planes, PlanesWriter, SIMD, Storage};
 use crate::program::Approximation;
 
 /// The codes of about `count` evenly spread rows, less the NULLs.
@@ -23,9 +22,9 @@ pub(crate) fn sample(column: &CodedColumn, rows: usize, count: usize) -> Vec<u64
 pub(crate) fn sketch_planes(planes: &Planes, rows: usize, approximation: &Approximation) -> Planes {
     let mut storage = Storage::new(approximation.bits as usize * planes.stride());
     let mut writer = PlanesWriter::new(storage.lines_mut(), rows);
-    let (mut codes, mut room) = ([0; LINE_ROWS], LineCodes::zeroed());
+    let mut codes = [0; LINE_ROWS];
     for (line, start) in (0..rows).step_by(LINE_ROWS).enumerate() {
-        dispatch!(*SIMD, simd => decode_codes(simd, planes, (line, &Line::FULL), &mut room, &mut codes));
+        dispatch!(*SIMD, simd => decode_words(simd, planes, (line, &[Line::FULL]), (1, 0), &mut codes));
         writer.extend(&codes[..LINE_ROWS.min(rows - start)], |code| approximation.bucket(code));
     }
     writer.finish();

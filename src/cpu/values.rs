@@ -1,14 +1,13 @@
 //! The tests that need each row's whole code: sets, keys, comparisons and arithmetic.
 
-use bytemuck::Zeroable;
 use fearless_simd::prelude::*;
 use fearless_simd::u8x64;
 use fearless_simd_macros::simd;
 
 use super::SegmentView;
-use super::gather::{decode_codes, rescale};
-use super::nodes::compute_nodes;
-use crate::column::{LINE_ROWS, LINES_AHEAD, Line, LineCodes, Planes, float_key, prefetch};
+use super::gather::{decode_words, rescale};
+use super::nodes::Words;
+use crate::column::{LINE_ROWS, LINES_AHEAD, Line, Planes, float_key, prefetch};
 use crate::program::{Class, Comparison, Computed, KeySet, RankSet};
 
 /// With fewer rows than this left in a line, only theirs are tested.
@@ -22,48 +21,35 @@ fn tested(line: &Line) -> &Line {
     if line.count() < FEW_ROWS { line } else { &Line::FULL }
 }
 
-/// One column's values in one line.
-struct Values {
-    values: [u64; LINE_ROWS],
-    scratch: LineCodes,
-}
-
-impl Values {
-    fn new() -> Self {
-        Self { values: [0; LINE_ROWS], scratch: LineCodes::zeroed() }
+/// The codes, rescaled by `meaning`, of the [`tested`] rows of `line`. They lie at the start of `room`.
+#[inline(always)]
+fn read<'a, S: Simd>(
+    simd: S,
+    planes: &Planes,
+    (index, line): (usize, &Line),
+    meaning: (u64, u64),
+    room: &'a mut [u64],
+) -> &'a mut [u64] {
+    let line = tested(line);
+    let values = &mut room[..line.count()];
+    if values.len() >= VERY_FEW_ROWS {
+        decode_words(simd, planes, (index, std::slice::from_ref(line)), meaning, values);
+        return values;
     }
-
-    /// The codes, rescaled by `meaning`, of the [`tested`] rows of `line`.
-    #[inline(always)]
-    fn read<S: Simd>(
-        &mut self,
-        simd: S,
-        planes: &Planes,
-        index: usize,
-        line: &Line,
-        meaning: (u64, u64),
-    ) -> &mut [u64] {
-        let line = tested(line);
-        let values = &mut self.values[..line.count()];
-        if values.len() < VERY_FEW_ROWS {
-            let (mut rows, mut next) = ([0; VERY_FEW_ROWS], 0);
-            line.for_each_row(|row| (rows[next], values[next], next) = (row, 0, next + 1));
-            for plane in planes.slice(0..planes.width()).chunks_exact(planes.stride()) {
-                prefetch(plane, index + LINES_AHEAD);
-                let words = plane[index].words();
-                for (value, row) in values.iter_mut().zip(&rows) {
-                    *value = *value << 1 | words[row / 64 % 8] >> (row % 64) & 1;
-                }
-            }
-        } else {
-            decode_codes(simd, planes, (index, line), &mut self.scratch, values);
+    let (mut rows, mut next) = ([0; VERY_FEW_ROWS], 0);
+    line.for_each_row(|row| (rows[next], values[next], next) = (row, 0, next + 1));
+    for plane in planes.slice(0..planes.width()).chunks_exact(planes.stride()) {
+        prefetch(plane, index + LINES_AHEAD);
+        let words = plane[index].words();
+        for (value, row) in values.iter_mut().zip(&rows) {
+            *value = *value << 1 | words[row / 64 % 8] >> (row % 64) & 1;
         }
-        rescale(values, meaning);
-        values
     }
+    rescale(values, meaning);
+    values
 }
 
-/// Keeps the rows of each line that `test` flags with 1. It has a flag to set for each of [`Values::read`].
+/// Keeps the rows of each line that `test` flags with 1. It has a flag to set for each row that is [`read`].
 #[inline(always)]
 fn keep_flagged<S: Simd>(
     simd: S,
@@ -99,14 +85,14 @@ pub(super) fn keep_members<S: Simd>(
 ) {
     let (planes, ranks, table) =
         (&segment.data.coded(column).planes, segment.facts[column].on_codes(1, 0), set.table());
-    let (mut values, mut buckets) = (Values::new(), [0u32; LINE_ROWS]);
+    let (mut room, mut buckets) = ([0; LINE_ROWS], [0u32; LINE_ROWS]);
     keep_flagged(
         simd,
         first_line,
         rows,
         #[inline(always)]
         |index, line, flags| {
-            let values = values.read(simd, planes, index, line, ranks);
+            let values = read(simd, planes, (index, line), ranks, &mut room);
             buckets.iter_mut().zip(&*values).for_each(|(bucket, &value)| *bucket = table.bucket(value) as u32);
             let flags = &mut flags[..values.len()];
             table.classify(&buckets, flags);
@@ -129,14 +115,14 @@ pub(super) fn keep_keys<S: Simd>(
     first_line: usize,
     rows: &mut [Line],
 ) {
-    let (planes, ranks, mut values) =
-        (&segment.data.coded(column).planes, segment.facts[column].on_codes(1, 0), Values::new());
+    let (planes, ranks, mut room) =
+        (&segment.data.coded(column).planes, segment.facts[column].on_codes(1, 0), [0; LINE_ROWS]);
     keep_flagged(
         simd,
         first_line,
         rows,
         #[inline(always)]
-        |index, line, flags| set.flag_members(values.read(simd, planes, index, line, ranks), flags),
+        |index, line, flags| set.flag_members(read(simd, planes, (index, line), ranks, &mut room), flags),
     );
 }
 
@@ -148,7 +134,7 @@ pub(super) fn keep_compared<S: Simd>(
     first_line: usize,
     rows: &mut [Line],
 ) {
-    let mut sides = [Values::new(), Values::new()];
+    let mut sides = [[0; LINE_ROWS]; 2];
     keep_flagged(
         simd,
         first_line,
@@ -158,7 +144,7 @@ pub(super) fn keep_compared<S: Simd>(
             let mut count = 0;
             for (side, operand) in sides.iter_mut().zip(&comparison.operands) {
                 let (planes, facts) = (&segment.data.coded(operand.column).planes, &segment.facts[operand.column]);
-                let values = side.read(simd, planes, index, line, facts.on_codes(operand.scale, operand.offset));
+                let values = read(simd, planes, (index, line), facts.on_codes(operand.scale, operand.offset), side);
                 if let Some(keys) = &operand.keys {
                     values.iter_mut().for_each(|value| *value = keys.find(*value).0 as u64);
                 }
@@ -174,7 +160,7 @@ pub(super) fn keep_compared<S: Simd>(
                 }
                 count = values.len();
             }
-            flag_pairs(&mut flags[..count], [&sides[0].values, &sides[1].values], comparison.equality, |word| word);
+            flag_pairs(&mut flags[..count], [&sides[0], &sides[1]], comparison.equality, |word| word);
         },
     );
 }
@@ -187,24 +173,25 @@ pub(super) fn keep_computed<S: Simd>(
     first_line: usize,
     rows: &mut [Line],
 ) {
-    let (mut values, mut words) = (Values::new(), vec![Vec::new(); computed.nodes.len()]);
+    let mut words = Words::new(&computed.nodes, computed.sides);
     keep_flagged(
         simd,
         first_line,
         rows,
         #[inline(always)]
         |index, line, flags| {
-            compute_nodes(
+            words.compute(
                 &computed.nodes,
                 &[],
-                (&mut words, tested(line).count()),
+                tested(line).count(),
                 #[inline(always)]
-                |column, words| {
-                    let (planes, ranks) = (&segment.data.coded(column).planes, segment.facts[column].on_codes(1, 0));
-                    words.copy_from_slice(values.read(simd, planes, index, line, ranks));
+                |column, (scale, offset), words| {
+                    let (planes, ranks) =
+                        (&segment.data.coded(column).planes, segment.facts[column].on_codes(scale, offset));
+                    read(simd, planes, (index, line), ranks, words);
                 },
             );
-            let sides = computed.sides.map(|node| &words[node][..]);
+            let sides = computed.sides.map(|node| &words[node]);
             match computed.floats {
                 true => flag_pairs(flags, sides, computed.equality, f64::from_bits),
                 false => flag_pairs(flags, sides, computed.equality, |word| word),
