@@ -19,6 +19,10 @@ INLINE ulong float_subtract(ulong a, ulong b) { return as_ulong(as_double(a) - a
 INLINE ulong float_multiply(ulong a, ulong b) { return as_ulong(as_double(a) * as_double(b)); }
 INLINE ulong float_divide(ulong a, ulong b) { return as_ulong(as_double(a) / as_double(b)); }
 INLINE ulong float_sqrt(ulong a, ulong unused) { return as_ulong(sqrt(as_double(a))); }
+INLINE ulong float_exp(ulong a, ulong unused) { return as_ulong(exp(as_double(a))); }
+INLINE ulong float_ln(ulong a, ulong unused) { return as_ulong(log(as_double(a))); }
+INLINE ulong float_log2(ulong a, ulong unused) { return as_ulong(log2(as_double(a))); }
+INLINE ulong float_log10(ulong a, ulong unused) { return as_ulong(log10(as_double(a))); }
 INLINE ulong float_floor(ulong a, ulong unused) { return as_ulong(floor(as_double(a))); }
 INLINE ulong float_ceil(ulong a, ulong unused) { return as_ulong(ceil(as_double(a))); }
 INLINE ulong float_round(ulong a, ulong unused) { return as_ulong(round(as_double(a))); }

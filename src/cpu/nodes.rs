@@ -25,8 +25,7 @@ impl Words {
     /// Only the words of `results` may be read.
     pub fn new(nodes: &[Node], results: impl IntoIterator<Item = NodeId>) -> Self {
         let (mut readers, mut is_inlined) = (vec![0; nodes.len()], vec![false; nodes.len()]);
-        results.into_iter().for_each(|node| readers[node] += 1);
-        nodes.iter().for_each(|node| node.clone().inputs_mut().for_each(|input| readers[*input] += 1));
+        nodes.iter().flat_map(Node::inputs).chain(results).for_each(|node| readers[node] += 1);
         for node in nodes {
             if let Node::Affine { input, .. } = *node {
                 is_inlined[input] = readers[input] == 1 && nodes[input].column().is_some();

@@ -142,6 +142,7 @@ impl AggregateKernel {
         let wide_atomics = cells.iter().any(|cell| cell.wide);
         let declined = [
             (floats && !info.floats, "the device lacks exact floating-point arithmetic"),
+            (program.needs_stocks_digits(), "a logarithm or exponential must match stock's to the last digit"),
             (wide_atomics && !info.wide_atomics, "the device lacks 64-bit atomics"),
             (matrices.filled.len() > MAX_MATRICES, "the aggregates read more than 192 bits of each row"),
             (

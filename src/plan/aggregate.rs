@@ -47,12 +47,14 @@ impl Grouping {
         is_partial: bool,
         resolve: impl Fn(&Expression) -> Translated<Expression>,
     ) -> Translated<Self> {
+        let is_grouped = !stock.group_expr().is_true_no_grouping();
         let calls = stock.aggr_expr().iter().zip(stock.filter_expr()).map(|(stock, filter)| {
             Ok(AggregateCall {
                 stock: Arc::clone(stock),
                 arguments: stock.expressions().iter().map(&resolve).collect::<Translated<_>>()?,
                 filter: filter.as_ref().map(&resolve).transpose()?,
                 is_partial,
+                is_grouped,
             })
         });
         Ok(Self { keys, calls: calls.collect::<Translated<_>>()? })

@@ -49,6 +49,10 @@ operators! {
     FloatMultiply "float_multiply" |a, b| (f64::from_bits(a) * f64::from_bits(b)).to_bits(),
     FloatDivide "float_divide" |a, b| (f64::from_bits(a) / f64::from_bits(b)).to_bits(),
     FloatSqrt "float_sqrt" |a, _| f64::from_bits(a).sqrt().to_bits(),
+    FloatExp "float_exp" |a, _| f64::from_bits(a).exp().to_bits(),
+    FloatLn "float_ln" |a, _| f64::from_bits(a).ln().to_bits(),
+    FloatLog2 "float_log2" |a, _| f64::from_bits(a).log2().to_bits(),
+    FloatLog10 "float_log10" |a, _| f64::from_bits(a).log10().to_bits(),
     FloatFloor "float_floor" |a, _| f64::from_bits(a).floor().to_bits(),
     FloatCeil "float_ceil" |a, _| f64::from_bits(a).ceil().to_bits(),
     FloatRound "float_round" |a, _| f64::from_bits(a).round().to_bits(),
@@ -64,6 +68,11 @@ operators! {
 impl Operator {
     pub fn is_float(self) -> bool {
         !matches!(self, Self::Add | Self::Multiply | Self::Divide | Self::Minimum | Self::And)
+    }
+
+    /// Whether libraries differ in its last digit, so that only the host's gives stock's result.
+    pub fn is_inexact(self) -> bool {
+        matches!(self, Self::FloatExp | Self::FloatLn | Self::FloatLog2 | Self::FloatLog10)
     }
 }
 
@@ -83,6 +92,10 @@ impl Node {
     /// The column whose ranks it is.
     pub fn column(&self) -> Option<usize> {
         if let Self::Rank { column } = self { Some(*column) } else { None }
+    }
+
+    pub fn inputs(&self) -> Vec<NodeId> {
+        self.clone().inputs_mut().map(|input| *input).collect()
     }
 
     pub fn inputs_mut(&mut self) -> impl Iterator<Item = &mut NodeId> {
@@ -185,6 +198,21 @@ impl Aggregation {
         self.group.is_none()
             && self.nodes.iter().all(|node| matches!(node, Node::Rank { .. }))
             && self.slots.iter().all(|slot| matches!(slot.fold, Fold::Count | Fold::Sum(_)))
+    }
+
+    /// Whether the last digit of an inexact operator could change more than the last digits of a sum of floats.
+    pub fn needs_stocks_digits(&self) -> bool {
+        let mut is_inexact: Vec<bool> = Vec::new();
+        for node in &self.nodes {
+            let reads_inexact = node.inputs().iter().any(|&input| is_inexact[input]);
+            is_inexact.push(match node {
+                Node::Apply(Operator::FloatMultiply | Operator::FloatDivide, ..) => reads_inexact,
+                _ if reads_inexact => return true,
+                _ => matches!(node, Node::Apply(operator, ..) if operator.is_inexact()),
+            });
+        }
+        // Other folds and the group read a float only through further nodes.
+        false
     }
 
     /// The nodes that slots fold, and that of the group.

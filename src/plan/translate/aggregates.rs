@@ -6,18 +6,20 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, UInt64Array};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::Result;
+use datafusion::functions_aggregate::covariance::{CovariancePopulation, CovarianceSample};
 use datafusion::functions_aggregate::variance::{VariancePopulation, VarianceSample};
 use datafusion::functions_aggregate::{
-    approx_distinct, average, bool_and_or, count, median, min_max, percentile_cont, stddev, sum,
+    approx_distinct, average, bool_and_or, correlation, count, median, min_max, percentile_cont, regr, stddev, sum,
 };
 use datafusion::logical_expr::{AggregateUDF, EmitTo};
+use datafusion::physical_expr::GroupsAccumulatorAdapter;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 
 use super::arithmetic::{Builder, position_or_push};
 use super::histogram::Histogram;
 use super::keys::Key;
 use super::measures::{Measure, Reading};
-use super::moments::{Centres, FloatMoments, Moments};
+use super::moments::{Centres, FloatMoments, Moments, Statistic};
 use super::numbers::{Number, Numbers};
 use super::{Expression, Scope, Translated, check_nesting, refuse, translate_filter};
 use crate::program::{Aggregation, Fold, Node, Operator, Predicate, Totals};
@@ -37,8 +39,7 @@ pub(in crate::plan) enum Function {
     /// `bool_and` and `bool_or`.
     All,
     Any,
-    /// Standard deviations too.
-    Variance,
+    Moments(Statistic),
     Median,
     Percentile,
     ApproxDistinct,
@@ -47,6 +48,7 @@ pub(in crate::plan) enum Function {
 impl Function {
     /// By type, since a user may register another function under the same name.
     pub fn of(function: &AggregateUDF) -> Translated<Self> {
+        let moments = |statistic| Ok(Self::Moments(statistic));
         match function.inner() {
             inner if inner.is::<count::Count>() => Ok(Self::Count),
             inner if inner.is::<sum::Sum>() => Ok(Self::Sum),
@@ -55,8 +57,13 @@ impl Function {
             inner if inner.is::<min_max::Max>() => Ok(Self::Max),
             inner if inner.is::<bool_and_or::BoolAnd>() => Ok(Self::All),
             inner if inner.is::<bool_and_or::BoolOr>() => Ok(Self::Any),
-            inner if inner.is::<VarianceSample>() || inner.is::<VariancePopulation>() => Ok(Self::Variance),
-            inner if inner.is::<stddev::Stddev>() || inner.is::<stddev::StddevPop>() => Ok(Self::Variance),
+            inner if inner.is::<VarianceSample>() || inner.is::<VariancePopulation>() => moments(Statistic::Variance),
+            inner if inner.is::<stddev::Stddev>() || inner.is::<stddev::StddevPop>() => moments(Statistic::Variance),
+            inner if inner.is::<CovarianceSample>() || inner.is::<CovariancePopulation>() => {
+                moments(Statistic::Covariance)
+            }
+            inner if inner.is::<correlation::Correlation>() => moments(Statistic::Correlation),
+            inner if inner.is::<regr::Regr>() => moments(Statistic::Regression),
             inner if inner.is::<median::Median>() => Ok(Self::Median),
             inner if inner.is::<percentile_cont::PercentileCont>() => Ok(Self::Percentile),
             inner if inner.is::<approx_distinct::ApproxDistinct>() => Ok(Self::ApproxDistinct),
@@ -73,6 +80,8 @@ pub(in crate::plan) struct AggregateCall {
     pub filter: Option<Expression>,
     /// Whether it yields stock's state for a final aggregate, rather than its value.
     pub is_partial: bool,
+    /// Whether stock's aggregate has keys, which decides its accumulator and so its state.
+    pub is_grouped: bool,
 }
 
 impl AggregateCall {
@@ -81,7 +90,11 @@ impl AggregateCall {
         if self.is_partial {
             return Ok(state);
         }
-        let (mut accumulator, groups) = (self.stock.create_groups_accumulator()?, Vec::from_iter(0..state[0].len()));
+        let (stock, groups) = (Arc::clone(&self.stock), Vec::from_iter(0..state[0].len()));
+        let mut accumulator = match self.is_grouped && stock.groups_accumulator_supported() {
+            true => stock.create_groups_accumulator()?,
+            false => Box::new(GroupsAccumulatorAdapter::new(move || stock.create_accumulator())),
+        };
         accumulator.merge_batch(&state, &groups, groups.len())?;
         Ok(vec![accumulator.evaluate(EmitTo::All)?])
     }
@@ -121,7 +134,7 @@ impl Numbers<'_> {
 enum Output {
     Plain(Measure),
     Average(Measure),
-    Variance(Moments),
+    Moments(Moments),
     /// It reads the totals of the program with this number.
     Histogram(Histogram, usize),
 }
@@ -147,7 +160,7 @@ impl Grouped {
         let with_keys = numbers.clone();
         numbers.builder.slot(Fold::Count, &Predicate::TRUE);
 
-        let (mut programs, mut outputs, mut floats) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut programs, mut outputs, mut floats) = (Vec::new(), Vec::new(), FloatMoments::default());
         for call @ AggregateCall { stock, arguments, filter, .. } in calls {
             let filter = filter.as_ref().map_or(Ok(Predicate::TRUE), |filter| translate_filter(scope, filter))?;
             let output = match (Function::of(stock.fun())?, &arguments[..], stock.is_distinct()) {
@@ -165,9 +178,9 @@ impl Grouped {
                 (function @ (Function::All | Function::Any), [argument], _) => {
                     Output::Plain(numbers.truth(argument, function == Function::Any, &filter)?)
                 }
-                (Function::Variance, [argument], false) => {
-                    let value = numbers.value(argument)?;
-                    Output::Variance(numbers.builder.moments(value, &filter, &mut floats)?)
+                (Function::Moments(statistic), _, false) => {
+                    let values = arguments.iter().map(|argument| numbers.value(argument)).collect::<Translated<_>>()?;
+                    Output::Moments(numbers.builder.moments(statistic, values, filter, &mut floats)?)
                 }
                 (function @ (Function::Sum | Function::Avg), [argument], false) => {
                     let value = numbers.value(argument)?;
@@ -188,7 +201,7 @@ impl Grouped {
             };
             outputs.push((output, call.clone()));
         }
-        let floats = FloatMoments::new(&mut numbers.builder, floats);
+        floats.add_slots(&mut numbers.builder);
         programs.insert(0, numbers.finish(rows)?);
         Ok(Self { programs, keys, outputs, floats })
     }
@@ -253,8 +266,8 @@ impl Grouped {
                     let sums = measure.values(snapshot, main, groups, stock.state_fields()?[1].data_type())?;
                     columns.extend(call.columns(vec![Arc::new(counts), sums])?);
                 }
-                Output::Variance(moments) => {
-                    columns.extend(call.columns(self.floats.state(moments, (main, centres), groups))?);
+                Output::Moments(moments) => {
+                    columns.extend(call.columns(self.floats.state((call, moments), (main, centres), groups))?);
                 }
                 Output::Histogram(histogram, program) => {
                     columns.push(histogram.values(stock, (snapshot, &totals[*program]), groups)?);

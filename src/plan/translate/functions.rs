@@ -1,4 +1,4 @@
-//! Stock's functions that are computed row by row: `abs`, `sqrt`, and those that round a double.
+//! Stock's functions that are computed row by row: `abs`, `sqrt`, `exp`, logarithms, and those that round a double.
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
@@ -7,16 +7,20 @@ use datafusion::physical_expr::ScalarFunctionExpr;
 
 use super::arithmetic::{Builder, Int, Modular};
 use super::numbers::{Float, Fraction, Number, Numbers, Value, storage_range};
-use super::{Translated, literal, refuse};
+use super::{Expression, Translated, literal, refuse};
 use crate::program::Operator;
 
 /// Doubles below this in magnitude convert to a word.
 const MAX_WHOLE: f64 = (1u64 << 63) as f64;
+/// More than any library's relative error.
+const SLACK: f64 = 1e-14;
 
 #[derive(Clone, Copy)]
 enum Function {
     Abs,
     Sqrt,
+    /// It rises, but for its last digit.
+    Inexact(Operator),
     /// The value is multiplied by the factor before the operator rounds it, and divided by it afterwards.
     Rounding(Operator, f64),
 }
@@ -28,6 +32,10 @@ impl Function {
             [_] if function.is::<math::abs::AbsFunc>() => Self::Abs,
             _ if *call.return_type() != DataType::Float64 => return None,
             [_] if *call.fun() == *math::sqrt() => Self::Sqrt,
+            [_] if *call.fun() == *math::exp() => Self::Inexact(Operator::FloatExp),
+            [_] if *call.fun() == *math::ln() => Self::Inexact(Operator::FloatLn),
+            [_] if *call.fun() == *math::log2() => Self::Inexact(Operator::FloatLog2),
+            [_] if *call.fun() == *math::log10() => Self::Inexact(Operator::FloatLog10),
             [_] if function.is::<math::floor::FloorFunc>() => Self::Rounding(Operator::FloatFloor, 1.0),
             [_] if function.is::<math::ceil::CeilFunc>() => Self::Rounding(Operator::FloatCeil, 1.0),
             _ if !function.is::<math::round::RoundFunc>() => return None,
@@ -41,15 +49,26 @@ impl Function {
 }
 
 impl Numbers<'_> {
-    pub fn call(&mut self, call: &ScalarFunctionExpr) -> Translated<Value> {
-        // Only `abs` does not grow with its argument.
-        let function = Function::of(call).filter(|function| self.side.is_none() || !matches!(function, Function::Abs));
+    /// `expr` is the `call`.
+    pub fn call(&mut self, expr: &Expression, call: &ScalarFunctionExpr) -> Translated<Value> {
+        let grows = |function: &Function| matches!(function, Function::Sqrt | Function::Rounding(..));
+        let function = Function::of(call).filter(|function| self.side.is_none() || grows(function));
         let Some(function) = function else { return refuse("it is no arithmetic on decomposed columns") };
+        // A table of stock's own results is faster, and exact on a device too.
+        if let Function::Inexact(_) = function
+            && let Ok(value) = self.look_up(expr)
+        {
+            return Ok(value);
+        }
         let (Value { number, valid }, builder) = (self.value(&call.args()[0])?, &mut self.builder);
         let number = match (function, number) {
             (Function::Abs, _) => builder.absolute(number, call.return_type())?,
             (Function::Sqrt, Number::Float(float)) if float.bounds[0] >= 0.0 => {
                 Number::Float(builder.rising(Operator::FloatSqrt, float, 0.0))
+            }
+            (Function::Inexact(operator), Number::Float(float)) => {
+                let Float { node, bounds: [least, greatest], .. } = builder.rising(operator, float, 0.0);
+                Number::Float(Float::new(node, [least - least.abs() * SLACK, greatest + greatest.abs() * SLACK]))
             }
             (Function::Rounding(operator, factor), Number::Float(float)) => {
                 Number::Float(builder.rounded(operator, float, factor))

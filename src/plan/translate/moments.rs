@@ -1,4 +1,4 @@
-//! Variances, from a count, a sum and a sum of squares.
+//! Variances, covariances and what follows from them, from a count and from sums of values and of their products.
 //!
 //! Those of integers are exact. Those of floats lose digits where a group lies far from zero, so they then sum each row's
 //! distance from a *centre* near its group's mean, which a sample or a first pass has found.
@@ -8,9 +8,9 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, Float64Array, UInt64Array};
 use datafusion::arrow::datatypes::i256;
 
-use super::arithmetic::{Builder, Int, position_or_push};
+use super::arithmetic::{Builder, position_or_push};
 use super::numbers::{Float, Fraction, Number, Value};
-use super::{Translated, refuse};
+use super::{AggregateCall, Translated, refuse};
 use crate::program::{Aggregation, Fold, NodeId, Operator, Predicate, Slot, Totals};
 
 /// Squares of floats up to this large can be summed over any table.
@@ -18,23 +18,72 @@ const MAX_FLOAT: f64 = 1e140;
 /// One pass is enough while the squares sum to at most this many times the squared distances from the mean.
 const MAX_CANCELLATION: f64 = 256.0;
 
-/// The slots that count some words, and sum them and their squares.
-type Slots = [usize; 3];
-
-pub(super) enum Moments {
-    /// A word stands for `offset + scale * word`.
-    Integers { slots: Slots, offset: f64, scale: f64 },
-    /// The words are the distances of floats from `origin`. Their slots have this `index` in [`FloatMoments`].
-    Floats { index: usize, origin: f64 },
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::plan) enum Statistic {
+    /// Standard deviations too.
+    Variance,
+    Covariance,
+    Correlation,
+    Regression,
 }
 
-/// The slots of a program's distinct variances of floats. Nothing else reads their sums, so those can change.
-pub(super) struct FloatMoments(Vec<Slots>);
+/// A column of stock's state, from the arguments with these numbers.
+#[derive(Clone, Copy)]
+enum Term {
+    Zero,
+    Mean(usize),
+    /// The sum of the products of the distances from the means.
+    Spread(usize, usize),
+    Sum(usize),
+    Products(usize, usize),
+}
 
-/// The slot that counts some floats, and the node of their distances.
-pub(super) type Distances = (usize, NodeId);
+impl Statistic {
+    /// What follows the count in stock's state.
+    fn terms(self, call: &AggregateCall) -> &'static [Term] {
+        use Term::*;
+        match self {
+            Self::Variance => &[Mean(0), Spread(0, 0)],
+            Self::Covariance => &[Mean(0), Mean(1), Spread(0, 1)],
+            Self::Regression => &[Mean(1), Mean(0), Spread(1, 1), Spread(0, 0), Spread(0, 1)],
+            Self::Correlation if !call.is_grouped => &[Mean(0), Spread(0, 0), Mean(1), Spread(1, 1), Spread(0, 1)],
+            Self::Correlation if call.is_partial => &[Sum(0), Sum(1), Products(0, 1), Products(0, 0), Products(1, 1)],
+            // Where nothing is merged, sums of the distances from the means serve as well, and lose no digits.
+            Self::Correlation => &[Zero, Zero, Spread(0, 1), Spread(0, 0), Spread(1, 1)],
+        }
+    }
+}
 
-/// For each of [`FloatMoments`], each group's centre. Empty where all are at the origin.
+/// One argument of a statistic, which is `origin + scale * word`.
+#[derive(Clone, Copy)]
+struct Side {
+    origin: f64,
+    scale: f64,
+    sum: usize,
+}
+
+pub(super) struct Moments {
+    statistic: Statistic,
+    /// Whether its sums and products are slots of integers, and not places in [`FloatMoments`].
+    is_exact: bool,
+    count: usize,
+    /// A variance has its argument twice.
+    sides: [Side; 2],
+    /// Of each side with each.
+    products: [[usize; 2]; 2],
+}
+
+/// A program's distinct moments of floats. They take its last slots, which nothing else reads, so those can change.
+#[derive(Default)]
+pub(super) struct FloatMoments {
+    /// The slot that counts some floats, and the node of their distances in the unfinished program.
+    distances: Vec<(usize, NodeId)>,
+    /// The distances that are multiplied: each with itself, and some with others.
+    products: Vec<[usize; 2]>,
+    first_slot: usize,
+}
+
+/// For each distance of [`FloatMoments`], each group's centre. Empty where all are at the origin.
 #[derive(Default)]
 pub(in crate::plan) struct Centres(Vec<Vec<f64>>);
 
@@ -44,81 +93,115 @@ impl Centres {
     }
 }
 
-/// Whether its square fits a word, and stock would not round it.
-fn sums_exactly(int: &Int) -> bool {
-    int.max <= u32::MAX.into() && int.bounds().iter().all(|bound| bound.unsigned_abs() <= 1 << f64::MANTISSA_DIGITS)
+/// The fraction that `float` is, if its square fits a word and stock would not round it.
+fn exactly(float: Float) -> Option<Fraction> {
+    float.fraction.filter(|fraction @ Fraction { int, .. }| {
+        int.max <= u32::MAX.into()
+            && int.bounds().iter().all(|bound| bound.unsigned_abs() <= 1 << f64::MANTISSA_DIGITS)
+            && fraction.subtracts_like_doubles()
+    })
+}
+
+/// What `product` makes of each of `both` with each, the lesser first.
+fn products_of(both: [usize; 2], mut product: impl FnMut([usize; 2]) -> usize) -> [[usize; 2]; 2] {
+    both.map(|a| both.map(|b| product([a.min(b), a.max(b)])))
 }
 
 impl Builder {
-    /// The sums of these distances and of their squares.
-    fn float_sums(&mut self, (count, distance): Distances) -> [Slot; 2] {
-        let square = self.apply(Operator::FloatMultiply, distance, distance);
-        [distance, square].map(|node| Slot { fold: Fold::FloatSum(node), ..self.program.slots[count] })
-    }
-
-    pub fn moments(&mut self, value: Value, rows: &Predicate, floats: &mut Vec<Distances>) -> Translated<Moments> {
-        let rows = rows.clone().and(value.valid);
-        match value.number {
-            Number::Float(Float { fraction: Some(fraction @ Fraction { int, divisor, .. }), .. })
-                if sums_exactly(&int) && fraction.subtracts_like_doubles() =>
-            {
-                let word = self.raw(int);
-                let square = self.apply(Operator::Multiply, word, word);
-                let slots = [Fold::Count, Fold::Sum(word), Fold::Sum(square)].map(|fold| self.slot(fold, &rows));
-                let [offset, scale] = [int.offset, int.scale].map(|number| number as f64 / divisor);
-                Ok(Moments::Integers { slots, offset, scale })
-            }
-            Number::Float(Float { node, bounds, .. }) if bounds.iter().all(|bound| bound.abs() <= MAX_FLOAT) => {
-                let origin = bounds[0].max(0.0).min(bounds[1]);
-                let constant = self.constant(origin.to_bits());
-                let distances = (self.slot(Fold::Count, &rows), self.apply(Operator::FloatSubtract, node, constant));
-                Ok(Moments::Floats { index: position_or_push(floats, distances), origin })
-            }
-            _ => refuse("it takes the variance of floats that may be huge, infinite or NaN"),
+    pub fn moments(
+        &mut self,
+        statistic: Statistic,
+        arguments: Vec<Value>,
+        rows: Predicate,
+        floats: &mut FloatMoments,
+    ) -> Translated<Moments> {
+        let numbers = [arguments.first(), arguments.last()].map(|value| value.map(|value| value.number));
+        let [Some(Number::Float(first)), Some(Number::Float(last))] = numbers else {
+            return refuse("its arguments are no floats");
+        };
+        let rows = arguments.into_iter().fold(rows, |rows, value| rows.and(value.valid));
+        let count = self.slot(Fold::Count, &rows);
+        if let (Some(first), Some(last)) = (exactly(first), exactly(last)) {
+            let sides = [first, last].map(|Fraction { int, divisor, .. }| {
+                let (word, [origin, scale]) = (self.raw(int), [int.offset, int.scale].map(|n| n as f64 / divisor));
+                Side { origin, scale, sum: self.slot(Fold::Sum(word), &rows) }
+            });
+            let products = products_of([self.raw(first.int), self.raw(last.int)], |[a, b]| {
+                let product = self.apply(Operator::Multiply, a, b);
+                self.slot(Fold::Sum(product), &rows)
+            });
+            return Ok(Moments { statistic, is_exact: true, count, sides, products });
+        } else if !first.bounds.iter().chain(&last.bounds).all(|bound| bound.abs() <= MAX_FLOAT) {
+            return refuse("it takes the variance of floats that may be huge, infinite or NaN");
         }
+        let sides = [first, last].map(|Float { node, bounds, .. }| {
+            let origin = bounds[0].max(0.0).min(bounds[1]);
+            let constant = self.constant(origin.to_bits());
+            let distance = self.apply(Operator::FloatSubtract, node, constant);
+            Side { origin, scale: 1.0, sum: position_or_push(&mut floats.distances, (count, distance)) }
+        });
+        let products = products_of(sides.map(|side| side.sum), |pair| position_or_push(&mut floats.products, pair));
+        Ok(Moments { statistic, is_exact: false, count, sides, products })
     }
 }
 
-/// A group's count, the mean of its words, and the sum of their squared distances from that.
-fn of_integers(totals: &Totals, slots: Slots, group: usize) -> (u64, f64, f64) {
-    let [count, sum, squares] = slots.map(|slot| totals.get(group, slot));
-    let (wide, divisor) = (|total: u128| i256::from_parts(total, 0), count.max(1) as f64);
-    let (low, high) = (wide(count) * wide(squares) - wide(sum) * wide(sum)).to_parts();
-    (count as u64, sum as f64 / divisor, (high as f64 * 2f64.powi(128) + low as f64) / divisor)
-}
-
-/// As [`of_integers`].
-fn of_floats(totals: &Totals, slots: Slots, group: usize) -> (u64, f64, f64) {
-    let [count, sum, squares] = slots.map(|slot| totals.get(group, slot) as u64);
-    let [sum, squares] = [sum, squares].map(f64::from_bits);
-    let mean = sum / count.max(1) as f64;
-    (count, mean, (squares - sum * mean).max(0.0))
+/// The [`Term::Spread`] of two integers, from their count, their sums and the sum of their products.
+fn exact_spread(totals: [u128; 4]) -> f64 {
+    let [count, first, second, products] = totals.map(|total| i256::from_parts(total, 0));
+    let scaled = count * products - first * second;
+    let (low, high) = scaled.wrapping_abs().to_parts();
+    let magnitude = (high as f64 * 2f64.powi(128) + low as f64) / totals[0].max(1) as f64;
+    if scaled.is_negative() { -magnitude } else { magnitude }
 }
 
 impl FloatMoments {
-    /// Adds the slots of their sums, after all others.
-    pub fn new(builder: &mut Builder, floats: Vec<Distances>) -> Self {
-        let slots = floats.into_iter().map(|distances| {
-            let (sums, first) = (builder.float_sums(distances), builder.program.slots.len());
-            builder.program.slots.extend(sums);
-            [distances.0, first, first + 1]
-        });
-        Self(slots.collect())
+    pub fn is_empty(&self) -> bool {
+        self.distances.is_empty()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// Adds its slots, after all others.
+    pub fn add_slots(&mut self, builder: &mut Builder) {
+        self.first_slot = builder.program.slots.len();
+        self.set_slots(builder, &Vec::from_iter(self.distances.iter().map(|&(_, node)| node)));
+    }
+
+    /// `nodes` are those of the distances.
+    fn set_slots(&self, builder: &mut Builder, nodes: &[NodeId]) {
+        let products =
+            self.products.iter().map(|&[a, b]| (a, builder.apply(Operator::FloatMultiply, nodes[a], nodes[b])));
+        let summed = Vec::from_iter(nodes.iter().copied().enumerate().chain(products));
+        let slots = &mut builder.program.slots;
+        slots.truncate(self.first_slot);
+        for (distance, node) in summed {
+            slots.push(Slot { fold: Fold::FloatSum(node), ..slots[self.distances[distance].0] });
+        }
+    }
+
+    /// The sum of the distance or, after those, of the product with this `index`.
+    fn total(&self, totals: &Totals, index: usize, group: usize) -> f64 {
+        f64::from_bits(totals.get(group, self.first_slot + index) as u64)
+    }
+
+    fn mean(&self, totals: &Totals, distance: usize, group: usize) -> f64 {
+        self.total(totals, distance, group) / totals.get(group, self.distances[distance].0).max(1) as u64 as f64
+    }
+
+    fn spread(&self, totals: &Totals, product: usize, group: usize) -> f64 {
+        let ([a, b], products) = (self.products[product], self.total(totals, self.distances.len() + product, group));
+        products - self.total(totals, a, group) * self.mean(totals, b, group)
     }
 
     /// The groups' means, unless these `totals` of distances from `centres` tell every variance well enough.
     pub fn recentre(&self, centres: &Centres, totals: &Totals, groups: usize) -> Option<Centres> {
-        let cancels = |slots: Slots, group: usize| {
-            let (count, _, spread) = of_floats(totals, slots, group);
-            count > 1 && f64::from_bits(totals.get(group, slots[2]) as u64) > MAX_CANCELLATION * spread
+        let cancels = |product: usize, group: usize| {
+            let ([a, b], squares) = (self.products[product], self.total(totals, self.distances.len() + product, group));
+            a == b
+                && totals.get(group, self.distances[a].0) > 1
+                && squares > MAX_CANCELLATION * self.spread(totals, product, group).max(0.0)
         };
-        self.0.iter().find(|&&slots| (0..groups).any(|group| cancels(slots, group)))?;
-        let means = self.0.iter().enumerate().map(|(index, &slots)| {
-            (0..groups).map(|group| centres.get(index, group) + of_floats(totals, slots, group).1).collect()
+        (0..self.products.len()).find(|&product| (0..groups).any(|group| cancels(product, group)))?;
+        let means = (0..self.distances.len()).map(|index| {
+            (0..groups).map(|group| centres.get(index, group) + self.mean(totals, index, group)).collect()
         });
         Some(Centres(means.collect()))
     }
@@ -126,36 +209,58 @@ impl FloatMoments {
     /// `program`, with distances from `centres`.
     pub fn centred(&self, program: &Aggregation, centres: &Centres) -> Aggregation {
         let mut builder = Builder { program: program.clone() };
-        for (&[count, sum, squares], centres) in self.0.iter().zip(&centres.0) {
+        let distances = program.slots[self.first_slot..].iter().filter_map(|slot| slot.fold.input());
+        let centred = Vec::from_iter(distances.zip(&centres.0).map(|(distance, centres)| {
             let centre = match program.group {
                 Some(group) => builder.lookup_words(group, bytemuck::cast_slice(centres)),
                 None => builder.constant(centres[0].to_bits()),
             };
-            if let Fold::FloatSum(distance) = program.slots[sum].fold {
-                let distance = builder.apply(Operator::FloatSubtract, distance, centre);
-                [builder.program.slots[sum], builder.program.slots[squares]] = builder.float_sums((count, distance));
-            }
+            builder.apply(Operator::FloatSubtract, distance, centre)
+        }));
+        if !centred.is_empty() {
+            self.set_slots(&mut builder, &centred);
         }
         builder.finish()
     }
 
-    /// Stock's state of a variance: each group's count, mean and spread.
-    pub fn state(&self, of: &Moments, (totals, centres): (&Totals, &Centres), groups: &[usize]) -> Vec<ArrayRef> {
-        let read = |&group: &usize| match *of {
-            Moments::Integers { slots, offset, scale } => {
-                let (count, mean, spread) = of_integers(totals, slots, group);
-                (count, offset + scale * mean, spread * scale * scale)
-            }
-            Moments::Floats { index, origin } => {
-                let (count, mean, spread) = of_floats(totals, self.0[index], group);
-                (count, origin + centres.get(index, group) + mean, spread)
-            }
+    /// Stock's state of `call`, whose moments these are.
+    pub fn state(
+        &self,
+        (call, moments): (&AggregateCall, &Moments),
+        (totals, centres): (&Totals, &Centres),
+        groups: &[usize],
+    ) -> Vec<ArrayRef> {
+        let &Moments { statistic, is_exact, count, sides, products } = moments;
+        let rows = |group: usize| totals.get(group, count) as u64;
+        let mean = |Side { origin, scale, sum }, group: usize| match is_exact {
+            true => origin + scale * (totals.get(group, sum) as f64 / rows(group).max(1) as f64),
+            false => origin + centres.get(sum, group) + self.mean(totals, sum, group),
         };
-        let (counts, means, spreads): (Vec<_>, Vec<_>, Vec<_>) = groups.iter().map(read).collect();
-        vec![
-            Arc::new(UInt64Array::from(counts)),
-            Arc::new(Float64Array::from(means)),
-            Arc::new(Float64Array::from(spreads)),
-        ]
+        let spread = |a: usize, b: usize, group: usize| {
+            let spread = if is_exact {
+                let slots = [count, sides[a].sum, sides[b].sum, products[a][b]];
+                exact_spread(slots.map(|slot| totals.get(group, slot))) * sides[a].scale * sides[b].scale
+            } else {
+                // Rounding must not make a variance negative, or a constant vary with the other side.
+                let [first, second] = [a, b].map(|side| self.spread(totals, products[side][side], group));
+                if first > 0.0 && second > 0.0 { self.spread(totals, products[a][b], group) } else { 0.0 }
+            };
+            // Stock's is never -0.0.
+            spread + 0.0
+        };
+        let sum = |side: usize, group: usize| rows(group) as f64 * mean(sides[side], group);
+        let value = |term: Term, group: usize| match term {
+            Term::Zero => 0.0,
+            Term::Mean(side) => mean(sides[side], group),
+            Term::Spread(a, b) => spread(a, b, group),
+            Term::Sum(side) => sum(side, group),
+            // Stock subtracts this very product again.
+            Term::Products(a, b) => spread(a, b, group) + sum(a, group) * (sum(b, group) / rows(group).max(1) as f64),
+        };
+        let counts: ArrayRef = Arc::new(UInt64Array::from_iter_values(groups.iter().map(|&group| rows(group))));
+        let column = |&term: &Term| -> ArrayRef {
+            Arc::new(Float64Array::from_iter_values(groups.iter().map(|&group| value(term, group))))
+        };
+        [counts].into_iter().chain(statistic.terms(call).iter().map(column)).collect()
     }
 }

@@ -200,7 +200,7 @@ impl<'a> Numbers<'a> {
         } else if let Some(case) = expr.downcast_ref::<CaseExpr>() {
             self.case(case, layout)
         } else if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
-            self.call(call)
+            self.call(expr, call)
         } else {
             refuse("it is no arithmetic on decomposed columns")
         }
