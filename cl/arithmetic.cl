@@ -19,10 +19,6 @@ INLINE ulong float_subtract(ulong a, ulong b) { return as_ulong(as_double(a) - a
 INLINE ulong float_multiply(ulong a, ulong b) { return as_ulong(as_double(a) * as_double(b)); }
 INLINE ulong float_divide(ulong a, ulong b) { return as_ulong(as_double(a) / as_double(b)); }
 INLINE ulong float_sqrt(ulong a, ulong unused) { return as_ulong(sqrt(as_double(a))); }
-INLINE ulong float_exp(ulong a, ulong unused) { return as_ulong(exp(as_double(a))); }
-INLINE ulong float_ln(ulong a, ulong unused) { return as_ulong(log(as_double(a))); }
-INLINE ulong float_log2(ulong a, ulong unused) { return as_ulong(log2(as_double(a))); }
-INLINE ulong float_log10(ulong a, ulong unused) { return as_ulong(log10(as_double(a))); }
 INLINE ulong float_floor(ulong a, ulong unused) { return as_ulong(floor(as_double(a))); }
 INLINE ulong float_ceil(ulong a, ulong unused) { return as_ulong(ceil(as_double(a))); }
 INLINE ulong float_round(ulong a, ulong unused) { return as_ulong(round(as_double(a))); }
@@ -31,6 +27,15 @@ INLINE ulong float_from_signed(ulong a, ulong unused) { return as_ulong((double)
 INLINE ulong float_from_unsigned(ulong a, ulong unused) { return as_ulong((double)a); }
 INLINE ulong float_from_key64(ulong a, ulong unused) { return flip_negative(a); }
 INLINE ulong float_to_key(ulong a, ulong unused) { return flip_negative(a); }
+
+// A NaN sorts by its sign, in which libraries differ, so the host gives its own as `invalid`.
+INLINE ulong with_hosts_nan(double result, ulong a, ulong invalid) {
+  return isnan(as_double(a)) ? a : isnan(result) ? invalid : as_ulong(result);
+}
+INLINE ulong float_exp(ulong a, ulong invalid) { return with_hosts_nan(exp(as_double(a)), a, invalid); }
+INLINE ulong float_ln(ulong a, ulong invalid) { return with_hosts_nan(log(as_double(a)), a, invalid); }
+INLINE ulong float_log2(ulong a, ulong invalid) { return with_hosts_nan(log2(as_double(a)), a, invalid); }
+INLINE ulong float_log10(ulong a, ulong invalid) { return with_hosts_nan(log10(as_double(a)), a, invalid); }
 
 // NVIDIA quirk: where it sees a quotient of singles rounded to a single, it divides singles, which OpenCL lets be
 // inexact. A zero that it learns only at the launch hides that.

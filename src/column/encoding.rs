@@ -1,5 +1,7 @@
 //! The map between keys and dense unsigned codes.
 
+use std::sync::Arc;
+
 use super::Places;
 
 /// A word with its lowest `bits` bits set.
@@ -95,30 +97,65 @@ impl Encoding {
     }
 }
 
-/// Turns the codes of one encoding into those that the same keys have under another.
-#[derive(Clone, Copy)]
-pub(crate) struct Recoding {
-    pub from: Encoding,
-    pub to: Encoding,
+/// Turns the codes of one column into those that the same values have in another.
+#[derive(Clone)]
+pub(crate) enum Recoding {
+    Numbers {
+        from: Encoding,
+        to: Encoding,
+    },
+    /// For each code: the other's, or `u64::MAX`.
+    Strings(Arc<[u64]>),
 }
 
 impl Recoding {
-    /// The keys lie within the bounds of `to`. One that falls between its steps gets more than its greatest code.
-    #[inline(always)]
-    pub fn apply(&self, codes: &mut [u64]) {
-        let (step, shift) = (self.from.step, (self.from.base - self.to.base) as u64);
-        if (step, self.to.step) == (1, 1) {
-            return codes.iter_mut().for_each(|code| *code = code.wrapping_add(shift));
+    /// The first and the last code whose value lies within the other's bounds.
+    pub fn sources(&self) -> Option<(u64, u64)> {
+        match self {
+            Self::Numbers { from, to } => from.codes_between(to.base, to.max_key()),
+            Self::Strings(table) => Some((0, table.len().checked_sub(1)? as u64)),
         }
-        let divisor = ExactDivisor::new(self.to.step);
-        codes.iter_mut().for_each(|code| *code = divisor.divide(code.wrapping_mul(step).wrapping_add(shift)));
     }
 
-    /// The same as a scale and an offset, modulo 2^64, where no key falls between steps.
+    /// The least and the greatest of the other's codes that the codes `first..=last` may get.
+    pub fn targets(&self, [first, last]: [u64; 2]) -> Option<(u64, u64)> {
+        match self {
+            Self::Numbers { from, to } => to.codes_between(from.key(first), from.key(last)),
+            Self::Strings(table) => {
+                let found = table[first as usize..=last as usize].iter().copied().filter(|&code| code != u64::MAX);
+                found.clone().min().zip(found.max())
+            }
+        }
+    }
+
+    /// Whether the other may lack one of the [`Self::sources`], which then gets more than its greatest code.
+    pub fn may_miss(&self) -> bool {
+        !matches!(self, Self::Numbers { to, .. } if to.step == 1)
+    }
+
+    /// Recodes `offset + scale * word`, which is one of the [`Self::sources`], for each word.
+    #[inline(always)]
+    pub fn apply(&self, words: &mut [u64], (scale, offset): (u64, u64)) {
+        let (from, to) = match self {
+            Self::Numbers { from, to } => (from, to),
+            Self::Strings(table) => {
+                return words.iter_mut().for_each(|word| *word = table[(offset + scale * *word) as usize]);
+            }
+        };
+        let (step, shift) = (from.step.wrapping_mul(scale), (from.key(offset) - to.base) as u64);
+        if (step, to.step) == (1, 1) {
+            return words.iter_mut().for_each(|word| *word = word.wrapping_add(shift));
+        }
+        let divisor = ExactDivisor::new(to.step);
+        words.iter_mut().for_each(|word| *word = divisor.divide(word.wrapping_mul(step).wrapping_add(shift)));
+    }
+
+    /// The same as a scale and an offset, modulo 2^64, where no number falls between the other's steps.
     pub fn linear(&self) -> Option<(u64, u64)> {
-        let (distance, step) = (self.from.base - self.to.base, self.to.step);
-        (self.from.step.is_multiple_of(step) && distance % i128::from(step) == 0)
-            .then(|| (self.from.step / step, (distance / i128::from(step)) as u64))
+        let Self::Numbers { from, to } = self else { return None };
+        let (distance, step) = (from.base - to.base, to.step);
+        (from.step.is_multiple_of(step) && distance % i128::from(step) == 0)
+            .then(|| (from.step / step, (distance / i128::from(step)) as u64))
     }
 }
 

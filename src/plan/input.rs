@@ -31,6 +31,16 @@ pub(super) fn replace_scan(plan: &Plan, new: Plan) -> Result<Plan> {
     Ok(Arc::clone(plan).transform_up(replace)?.data)
 }
 
+/// The columns of `projection`, with `inputs` in the place of its input's.
+pub(super) fn inlined(projection: &ProjectionExec, inputs: &[Expression]) -> Option<Vec<Expression>> {
+    let columns = projection.expr().iter().map(|column| substitute(&column.expr, |at| Arc::clone(&inputs[at])).ok());
+    let columns: Vec<_> = columns.collect::<Option<_>>()?;
+    // Chained projections can double an expression each time.
+    let mut nodes = 0..MAX_INLINED_NODES;
+    let too_large = columns.iter().any(|column| column.exists(|_| Ok(nodes.next().is_none())).unwrap_or(true));
+    (!too_large).then_some(columns)
+}
+
 /// One of our scans under projections and, where asked for, joins and the filters above them.
 ///
 /// Its expressions are over `fields`: the table's columns, and then each dimension's.
@@ -73,12 +83,7 @@ impl<'a> Input<'a> {
         }
         let projection = plan.downcast_ref::<ProjectionExec>()?;
         let input = Self::find(projection.input(), joins)?;
-        let columns: Vec<_> =
-            projection.expr().iter().map(|column| input.resolve(&column.expr)).collect::<Result<_>>().ok()?;
-        // Chained projections can double an expression each time.
-        let mut nodes = 0..MAX_INLINED_NODES;
-        let too_large = columns.iter().any(|column| column.exists(|_| Ok(nodes.next().is_none())).unwrap_or(true));
-        (!too_large).then_some(Self { columns, ..input })
+        Some(Self { columns: inlined(projection, &input.columns)?, ..input })
     }
 
     fn project(self, projection: Option<&[usize]>) -> Self {

@@ -32,10 +32,9 @@ pub(crate) type RankMap = Arc<dyn Fn(&mut [u64]) + Send + Sync>;
 pub(crate) struct KeyColumn {
     execution: Arc<Execution>,
     pub column: usize,
-    /// The other column's domain. Keys are given as its ranks, and those that it lacks are left out.
-    target: Encoding,
-    /// For strings: the target's rank for each of this column's, or `u64::MAX`.
-    string_ranks: Option<Arc<[u64]>>,
+    /// Keys are given as the other column's ranks, and those that it lacks are left out.
+    recoding: Recoding,
+    max_key: u64,
     /// About how many rows of the other table will be tested.
     tested_rows: usize,
 }
@@ -54,20 +53,20 @@ impl KeyColumn {
         tested_rows: usize,
     ) -> Result<Self> {
         let snapshot = &execution.snapshot;
-        let strings = snapshot.codec(column)?.strings(&snapshot.domain(column))?;
-        let found = strings.map(|strings| codec.find_strings(&target, &strings)).transpose()?;
-        let string_ranks = found.map(|ranks| ranks.into_iter().map(|rank| rank.unwrap_or(u64::MAX)).collect());
-        Ok(Self { execution, column, target, string_ranks, tested_rows })
+        let domain = snapshot.domain(column);
+        let recoding = match snapshot.codec(column)?.strings(&domain)? {
+            Some(strings) => {
+                let ranks = codec.find_strings(&target, &strings)?;
+                Recoding::Strings(ranks.into_iter().map(|rank| rank.unwrap_or(u64::MAX)).collect())
+            }
+            None => Recoding::Numbers { from: domain, to: target },
+        };
+        Ok(Self { execution, column, recoding, max_key: target.max_code, tested_rows })
     }
 
-    /// The rows of `predicate` whose keys lie within the target's bounds.
+    /// The rows of `predicate` whose keys lie within the other column's bounds.
     fn selection(&self, predicate: &Predicate) -> Selection {
-        let snapshot = &self.execution.snapshot;
-        let domain = snapshot.domain(self.column);
-        let ranks = match self.string_ranks {
-            Some(_) => Some((0, domain.max_code)),
-            None => domain.codes_between(self.target.base, self.target.max_key()),
-        };
+        let (snapshot, ranks) = (&self.execution.snapshot, self.recoding.sources());
         let within = snapshot.member(self.column, ranks.map(Into::into).into_iter().collect(), false);
         Selection::new(snapshot, &predicate.clone().and(within))
     }
@@ -79,7 +78,7 @@ impl KeyColumn {
         column: Option<usize>,
         visit: impl Fn(&mut Vec<u64>, &mut [u64]) -> usize + Send + Sync + 'static,
     ) -> Result<usize> {
-        let (key, target, string_ranks) = (self.column, self.target, self.string_ranks.clone());
+        let (key, recoding) = (self.column, self.recoding.clone());
         let weight = COLUMN_WEIGHT * if column.is_some() { 3 } else { 1 };
         let sums =
             self.execution.share(tasks, (weight, usize::MAX), move |Execution { snapshot, metrics, .. }, tasks| {
@@ -89,12 +88,7 @@ impl KeyColumn {
                     let (coded, _timer) = (segment.data.coded(key), metrics.output_time.timer());
                     for piece in pieces.into_iter().flat_map(|piece| piece.split(VECTOR_ROWS, &[])) {
                         piece.gather(key, &coded.planes, &mut keys);
-                        if let Some(table) = &string_ranks {
-                            rescale(&mut keys, segment.facts[key].on_codes(1, 0));
-                            keys.iter_mut().for_each(|key| *key = table[*key as usize]);
-                        } else {
-                            Recoding { from: coded.encoding, to: target }.apply(&mut keys);
-                        }
+                        recoding.apply(&mut keys, segment.facts[key].on_codes(1, 0));
                         if let Some(column) = column {
                             piece.gather(column, &segment.data.coded(column).planes, &mut ranks);
                             rescale(&mut ranks, segment.facts[column].on_codes(1, 0));
@@ -109,17 +103,12 @@ impl KeyColumn {
 
     /// The keys of the rows of `predicate`, and how many rows have one.
     pub async fn key_set(&self, predicate: &Predicate, memory: &MemoryReservation) -> Result<(KeySet, usize)> {
-        let (Self { execution, column, target, .. }, selection) = (self, self.selection(predicate));
+        let (Self { execution, column, recoding, max_key, .. }, selection) = (self, self.selection(predicate));
         let (snapshot, rows) = (&execution.snapshot, selection.rows());
-        let recoding = Recoding { from: snapshot.domain(*column), to: *target };
-        let is_text = self.string_ranks.is_some();
         let hull = ColumnFacts::hull(selection.0.iter().map(|part| &snapshot.facts(part.segment)[*column]));
-        let hull = hull.and_then(|[first, last]| match is_text {
-            true => Some((0, target.max_code)),
-            false => target.codes_between(recoding.from.key(first), recoding.from.key(last)),
-        });
+        let hull = hull.and_then(|hull| recoding.targets(hull));
         let expected = selection.allowing_for_skew((rows as f64 * predicate.selectivity()) as usize);
-        let collector = KeyCollector::new(hull.unwrap_or_default().into(), target.max_code, expected, self.tested_rows);
+        let collector = KeyCollector::new(hull.unwrap_or_default().into(), *max_key, expected, self.tested_rows);
         if rows >= MAX_KEYS {
             return resources_err!("a joined table has too many rows");
         } else if hull.is_none() {
@@ -129,13 +118,13 @@ impl KeyColumn {
         memory.try_grow(bytes)?;
         execution.table.note_use(*column, Use::Computed);
 
-        let work = match collector.words.zip(recoding.linear().filter(|_| !is_text)) {
+        let work = match collector.words.zip(recoding.linear()) {
             Some((words, (scale, offset))) => {
                 Work::Mark(Marking { column: *column, scale, offset: offset.wrapping_sub(collector.origin), words })
             }
             None => Work::Report { columns: [*column].into(), few: false },
         };
-        let (collector, Encoding { step, max_code, .. }) = (Arc::new(collector), *target);
+        let (collector, may_miss, max_key) = (Arc::new(collector), recoding.may_miss(), *max_key);
         let (mut launches, mut bitmaps, mut count) = (execution.run_unordered(&selection, rows, &work), Vec::new(), 0);
         while let Some((outcomes, tasks)) = launches.try_next().await? {
             for (bitmap, outcome) in outcomes.iter().filter_map(|outcome| Some((outcome.table.clone()?, outcome))) {
@@ -144,8 +133,8 @@ impl KeyColumn {
             }
             let collector = Arc::clone(&collector);
             let add = self.read(tasks, None, move |keys, _| {
-                if is_text || step > 1 {
-                    keys.retain(|&key| key <= max_code);
+                if may_miss {
+                    keys.retain(|&key| key <= max_key);
                 }
                 collector.add(keys);
                 keys.len()

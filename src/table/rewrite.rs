@@ -32,10 +32,13 @@ impl Snapshot {
     }
 
     /// As [`Self::assemble`], with small neighbours merged.
-    pub async fn merge(format: &Arc<Format>, segments: Segments) -> Result<Self> {
-        let apart = Self::new(Arc::clone(format), segments);
-        let by_bits = apart.columns_without_places();
-        Self::assemble(format, rewrite_runs(format, small_runs(apart.segments), &by_bits).await?).await
+    pub async fn merge(format: &Arc<Format>, mut segments: Segments) -> Result<Self> {
+        let runs = small_runs(segments.clone());
+        if runs.len() < segments.len() {
+            let by_bits = Self::new(Arc::clone(format), segments).columns_without_places();
+            segments = rewrite_runs(format, runs, &by_bits).await?;
+        }
+        Self::assemble(format, segments).await
     }
 
     fn columns_without_places(&self) -> Arc<[usize]> {

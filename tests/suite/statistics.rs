@@ -1,4 +1,4 @@
-//! Variances, percentiles, estimates of distinct values and truth aggregates, against stock.
+//! Moments, logarithms, percentiles, estimates of distinct values and truth aggregates, against stock.
 
 use crate::support::*;
 
@@ -27,6 +27,13 @@ async fn they_equal_stocks_and_run_on_codes() {
             "round(stddev(k * 5000 - f) FILTER (WHERE n > 2), 5), round(var(wide * 3 + id) / 1e13), round(var(a), 5)",
             true,
         ),
+        ("round(covar(a, m), 5), round(covar_pop(n, 5 - a), 5), round(corr(wide, -n), 9), round(corr(a, a), 9)", true),
+        ("round(covar(f, a), 5), round(corr(k * 5000 - f, n) FILTER (WHERE a > 0), 6), round(var(f), 5)", true),
+        ("regr_count(a, n), round(regr_slope(f, a), 9), round(regr_intercept(m, n), 6), round(regr_r2(a, f), 9)", true),
+        ("round(regr_avgx(a, f), 6), round(regr_avgy(a, n), 6), round(regr_sxx(a, m)), round(regr_syy(f, a))", true),
+        ("corr(k * 0, a), covar(k * 0, -f), regr_slope(a, k * 0), regr_sxy(-a, k * 0)", true),
+        ("round(corr(a, f / (a + 0.5)), 5)", false),
+        ("round(sum(ln(wide + 1)), 5), round(avg(f * log2(f + id + 1)), 6), round(sum(exp(a / (f + 600))), 5)", true),
         ("median(f)", false),
         ("median(wide)", false),
         ("median(-a)", false),
@@ -53,6 +60,49 @@ async fn they_equal_stocks_and_run_on_codes() {
     assert!(!found.explain().contains("stock_joins"), "{}", found.explain());
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_correlation_has_the_state_that_stocks_final_aggregate_merges() {
+    let [stock, cpu] = [stock(), session(on_cpu())];
+    text(&stock, TABLE).await;
+    text(&cpu, &format!("{TABLE}; SELECT * FROM bwd_decompose('t')")).await;
+    for (rest, on_codes) in [
+        ("GROUP BY ROLLUP (k) ORDER BY k", true),
+        ("GROUP BY GROUPING SETS (())", false),
+        ("JOIN d ON k = weight", true),
+        ("JOIN d ON k = weight GROUP BY key % 2 ORDER BY key % 2", true),
+    ] {
+        let columns = "round(corr(a, f), 7), round(corr(n, m), 7), round(covar(a, f), 5), round(regr_slope(f, n), 7)";
+        let query = format!("SELECT {columns} FROM t {rest}");
+        let found = run(&cpu, &query).await;
+        let expected = (text(&stock, &query).await, on_codes);
+        assert_eq!((found.text(), found.has("BwdAggregateExec")), expected, "{query}\n{}", found.explain());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_device_computes_a_logarithm_only_to_sum_it() {
+    let [stock, device] = [stock(), session(on_device())];
+    text(&stock, TABLE).await;
+    text(&device, &format!("{TABLE}; SELECT * FROM bwd_decompose('t')")).await;
+    for (query, on_device) in [
+        ("round(sum(log10(wide + 1) / 3), 5) FROM t", true),
+        // NaN sorts by its sign.
+        ("k, round(sum(ln(wide - k % 2 * 1e9 + k / 2)), 5) AS x FROM t GROUP BY k ORDER BY x, k", true),
+        ("k, round(sum(log10(wide - k % 2 * 1e9)), 5) AS x FROM t GROUP BY k ORDER BY x, k", true),
+        // Few values are looked up.
+        ("max(ln(a + 401)), sum(floor(exp(n))) FROM t", true),
+        ("max(ln(wide + 1)), min(exp(f - id / 1e3)) FROM t GROUP BY k ORDER BY k", false),
+        ("floor(log10(wide + 1)), count(*) FROM t GROUP BY 1 ORDER BY 1", false),
+        ("round(sum(log2(wide + 1) - 31), 5) FROM t", false),
+    ] {
+        let query = format!("SELECT {query}");
+        let found = run(&device, &query).await;
+        assert!(found.has("BwdAggregateExec"), "{query}\n{}", found.explain());
+        let expected = (text(&stock, &query).await, on_device);
+        assert_eq!((found.text(), found.metric("device_rows") > 0), expected, "{query}\n{}", found.explain());
+    }
+}
+
 #[tokio::test]
 async fn a_variance_keeps_its_digits_far_from_zero() {
     let context = session(on_cpu());
@@ -70,6 +120,7 @@ async fn floats_far_from_zero_take_a_second_pass() {
     for (query, expected, passes) in [
         ("stddev_pop(x), var(constant) FROM t GROUP BY k", "0.125 0.0; 0.125 0.0; 0.125 0.0", 2),
         ("round(stddev_pop(x) / 1e14, 9) FROM t", "0.816496581", 1),
+        ("covar_pop(x, -x), corr(x, constant) FROM t GROUP BY k", "-0.015625 NULL; -0.015625 NULL; -0.015625 NULL", 2),
         ("stddev_pop(x) FILTER (WHERE k = 2) FROM t", "0.125", 2),
     ] {
         let found = run(&context, &format!("SELECT {query}")).await;

@@ -20,14 +20,12 @@ use datafusion::physical_plan::projection::ProjectionExec;
 
 use crate::plan::aggregate::{BwdAggregateExec, Grouping};
 use crate::plan::explain::sql;
-use crate::plan::input::{Input, table_column};
+use crate::plan::input::{Input, inlined, table_column};
 use crate::plan::operator::{Plan, statistics};
 use crate::plan::translate::{Expression, position_or_push, refuse, substitute};
 
 /// A group costs about as much as this many rows in a join.
 const ROWS_PER_GROUP: usize = 8;
-/// Each can double an expression.
-const MAX_PROJECTIONS: usize = 3;
 
 /// A partial aggregate of a join's rows.
 struct Joined<'a> {
@@ -44,7 +42,7 @@ pub(in crate::plan) fn aggregate_before_join(plan: &Plan) -> Option<Plan> {
             && partial.limit_options().is_none()
             && !partial.group_expr().has_grouping_set()
     })?;
-    let (join, columns) = join_beneath(partial.input(), MAX_PROJECTIONS)?;
+    let (join, columns) = join_beneath(partial.input())?;
     let joined = Joined { partial, join, columns };
     match join.join_type {
         _ if join.filter.is_some() || join.fetch().is_some() => None,
@@ -56,16 +54,15 @@ pub(in crate::plan) fn aggregate_before_join(plan: &Plan) -> Option<Plan> {
 }
 
 /// Also gives the columns of `plan`, over those of the join's sides.
-fn join_beneath(plan: &Plan, projections: usize) -> Option<(&HashJoinExec, Vec<Expression>)> {
+fn join_beneath(plan: &Plan) -> Option<(&HashJoinExec, Vec<Expression>)> {
     if let Some(join) = plan.downcast_ref::<HashJoinExec>() {
         let source = |column: usize| join.projection.as_ref().map_or(column, |projection| projection[column]);
         let columns = (0..plan.schema().fields().len()).map(|column| table_column(join.join_schema(), source(column)));
         return Some((join, columns.collect()));
     }
     let projection = plan.downcast_ref::<ProjectionExec>()?;
-    let (join, inner) = join_beneath(projection.input(), projections.checked_sub(1)?)?;
-    let columns = projection.expr().iter().map(|column| substitute(&column.expr, |at| Arc::clone(&inner[at])).ok());
-    Some((join, columns.collect::<Option<_>>()?))
+    let (join, inner) = join_beneath(projection.input())?;
+    Some((join, inlined(projection, &inner)?))
 }
 
 impl Joined<'_> {
@@ -126,7 +123,8 @@ impl Joined<'_> {
         let schema = Arc::new(Schema::new([&fields[..], states].concat()));
         let groups: Plan = Arc::new(BwdAggregateExec::of_scan(input.scan, grouping, schema).ok()?);
         let count = |plan: &Plan| statistics(plan)?.num_rows.get_value().copied();
-        (count(&groups)? <= count(rows)?.min(count(self.partial.input())?) / ROWS_PER_GROUP).then_some(groups)
+        let least_rows = count(&groups)?.saturating_mul(ROWS_PER_GROUP);
+        (least_rows <= input.scan.filter.estimate() && least_rows <= count(self.partial.input())?).then_some(groups)
     }
 
     /// The join, with `groups` for `side`. Their first columns are its keys.

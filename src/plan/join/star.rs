@@ -24,10 +24,10 @@ use crate::plan::input::Input;
 use crate::plan::operator::Plan;
 use crate::plan::scan::BwdScanExec;
 use crate::plan::translate::{
-    Expression, JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, Scope, Translated, column_of, looking_up,
-    refuse, translate_filter,
+    Expression, JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, Scope, Translated, column_of,
+    insert_lookups, refuse, translate_filter,
 };
-use crate::program::{Aggregation, Predicate};
+use crate::program::Predicate;
 use crate::table::{Execution, Format, KeyColumn, Loader, Snapshot};
 
 /// What becomes of the joined rows.
@@ -260,13 +260,13 @@ impl Star {
         // A table of totals also spares stock's joins, so it pays for more rows than the joins keep.
         let expected = filter.expected_rows().max(self.filter.expected_rows() / 4);
         let mut grouped = grouping.translate(Scope::joined(snapshot, &joined), expected)?;
-        for program in &mut grouped.programs {
+        for program in grouped.programs.iter_mut().map(Arc::make_mut) {
             let values = look_up(&index, program.columns().collect(), false, &mut joined, &mut lookups);
             let conditions = try_join_all(program.conditions.iter().map(|condition| index.lower(0, condition)));
-            let ((), conditions) = try_join(values, conditions).await?;
+            ((), program.conditions) = try_join(values, conditions).await?;
             // Outer joins alone drop no rows.
-            let sparse = self.dimensions.iter().any(|dimension| !dimension.is_optional);
-            *program = Arc::new(Aggregation { conditions, sparse, ..looking_up(program, &lookups) });
+            program.sparse = self.dimensions.iter().any(|dimension| !dimension.is_optional);
+            insert_lookups(program, &lookups);
         }
         Ok(Arc::new(BwdAggregateExec::new(Arc::new(filter), grouped, grouping, dynamic, schema)))
     }

@@ -1,5 +1,7 @@
 //! Stock's functions that are computed row by row: `abs`, `sqrt`, `exp`, logarithms, and those that round a double.
 
+use std::hint::black_box;
+
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::functions::math;
@@ -66,10 +68,7 @@ impl Numbers<'_> {
             (Function::Sqrt, Number::Float(float)) if float.bounds[0] >= 0.0 => {
                 Number::Float(builder.rising(Operator::FloatSqrt, float, 0.0))
             }
-            (Function::Inexact(operator), Number::Float(float)) => {
-                let Float { node, bounds: [least, greatest], .. } = builder.rising(operator, float, 0.0);
-                Number::Float(Float::new(node, [least - least.abs() * SLACK, greatest + greatest.abs() * SLACK]))
-            }
+            (Function::Inexact(operator), Number::Float(float)) => Number::Float(builder.inexact(operator, float)),
             (Function::Rounding(operator, factor), Number::Float(float)) => {
                 Number::Float(builder.rounded(operator, float, factor))
             }
@@ -86,6 +85,14 @@ impl Builder {
         operator.apply(&float.bounds.map(f64::to_bits), &[second.to_bits(); 2], &mut bounds);
         let second = self.constant(second.to_bits());
         Float::new(self.apply(operator, float.node, second), bounds.map(f64::from_bits))
+    }
+
+    fn inexact(&mut self, operator: Operator, float: Float) -> Float {
+        // A device returns the second operand where the first is invalid. The compiler has a NaN of its own.
+        let mut invalid = [0];
+        operator.apply(&[black_box(-1f64).to_bits()], &[0], &mut invalid);
+        let Float { node, bounds: [least, greatest], .. } = self.rising(operator, float, f64::from_bits(invalid[0]));
+        Float::new(node, [least - least.abs() * SLACK, greatest + greatest.abs() * SLACK])
     }
 
     fn rounded(&mut self, operator: Operator, float: Float, factor: f64) -> Float {

@@ -65,18 +65,16 @@ impl Builder {
     }
 }
 
-/// The same program, with nodes that read the scanned table alone, given the `lookups` of its joined columns.
-pub(in crate::plan) fn looking_up(program: &Aggregation, lookups: &BTreeMap<usize, Lookup>) -> Aggregation {
-    let program = program.clone();
+/// Makes the program's nodes read the scanned table alone, given the `lookups` of its joined columns.
+pub(in crate::plan) fn insert_lookups(program: &mut Aggregation, lookups: &BTreeMap<usize, Lookup>) {
     let (mut builder, mut ids) = (Builder::default(), Vec::new());
-    for (mut node, &narrow) in program.nodes.into_iter().zip(&program.narrow) {
+    for (mut node, &narrow) in program.nodes.drain(..).zip(&program.narrow) {
         node.inputs_mut().for_each(|input| *input = ids[*input]);
         ids.push(match node {
             Node::Rank { column } if let Some(lookup) = lookups.get(&column) => builder.look_up(lookup),
             _ => builder.node(node, narrow),
         });
     }
-    let mut program = Aggregation { nodes: builder.program.nodes, narrow: builder.program.narrow, ..program };
+    (program.nodes, program.narrow) = (builder.program.nodes, builder.program.narrow);
     program.results_mut().for_each(|node| *node = ids[*node]);
-    program
 }

@@ -32,7 +32,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, Literal};
-pub(in crate::plan) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, looking_up};
+pub(in crate::plan) use lookups::{JoinedColumn, JoinedColumns, Lookup, MAX_RENUMBERED_RANKS, insert_lookups};
 pub(in crate::plan) use moments::Centres;
 pub(in crate::plan) use predicate::{check_nesting, translate_filter, translate_filter_on};
 pub(in crate::plan) use scope::Scope;

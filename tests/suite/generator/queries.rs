@@ -3,12 +3,12 @@
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::functions::expr_fn::{
-    abs, ceil, character_length, date_bin, date_part, date_trunc, floor, round, sqrt, to_timestamp,
-    to_timestamp_millis, to_unixtime, upper,
+    abs, ceil, character_length, date_bin, date_part, date_trunc, exp, floor, ln, log2, log10, round, sqrt,
+    to_timestamp, to_timestamp_millis, to_unixtime, upper,
 };
 use datafusion::functions_aggregate::expr_fn::{
-    approx_distinct, avg, bool_and, bool_or, count, count_distinct, max, median, min, percentile_cont, stddev, sum,
-    var_pop,
+    approx_distinct, avg, bool_and, bool_or, corr, count, count_distinct, covar_samp, max, median, min,
+    percentile_cont, regr_slope, stddev, sum, var_pop,
 };
 use datafusion::logical_expr::{ExprFunctionExt, Operator, SortExpr, binary_expr, cast, try_cast, when};
 use datafusion::prelude::{Expr, col, lit, not};
@@ -165,7 +165,8 @@ impl Queries<'_> {
         match self.below(12) {
             10 => {
                 let inner = cast(inner, DataType::Float64);
-                match self.below(4) {
+                match self.below(5) {
+                    4 => [ln, log2, log10, exp][self.below(4)](inner),
                     0 => floor(inner),
                     1 => ceil(inner),
                     2 => round(vec![inner, lit(self.rng.random_range(-2..4))]),
@@ -254,9 +255,11 @@ impl Queries<'_> {
 
     pub fn statistic(&mut self) -> Expr {
         // Stock's variance loses digits far from zero.
-        let small = self.pick(|data_type| data_type.is_integer() && data_type.primitive_width() < Some(4)).1;
+        let is_small = |data_type: &DataType| data_type.is_integer() && data_type.primitive_width() < Some(4);
+        let small = self.pick(is_small).1;
         let depth = self.below(2);
-        let call = match self.below(7) {
+        let call = match self.below(8) {
+            7 => [corr, covar_samp, regr_slope][self.below(3)](small, self.pick(is_small).1),
             0 => stddev(small),
             1 if self.rng.random() => var_pop(small * lit(-3)),
             1 => var_pop(small * lit(0.1) + lit(3000.0)),
