@@ -25,6 +25,12 @@ SELECT count(*) FROM t WHERE price > (SELECT avg(price) FROM t WHERE k < 50 /* v
 SELECT id, x, k, big, f, price FROM t WHERE big = (SELECT max(big) FROM t WHERE k < 50 /* vary */);
 -- Standard deviation by group
 SELECT k, round(stddev(price), 6) FROM t WHERE x > 100 /* vary */ GROUP BY k ORDER BY k;
+-- Correlation by group
+SELECT k, round(corr(price, root), 6) FROM t WHERE x > 100 /* vary */ GROUP BY k ORDER BY k;
+-- Regression line
+SELECT round(regr_slope(price, x), 6), round(regr_intercept(price, x), 4) FROM t WHERE k < 90 /* vary */;
+-- Geometric mean
+SELECT round(exp(avg(ln(root + 1))), 4) FROM t WHERE k < 90 /* vary */;
 -- Median and 99th percentile
 SELECT median(x), quantile_cont(x, 0.99) FROM t WHERE k < 50 /* vary */;
 -- Any and all
