@@ -29,17 +29,22 @@ const REJECTED: u32 = u32::MAX;
 const ROWS_AHEAD: usize = 192;
 
 /// Records in ascending order of their rows, each with a position of the caller's choice.
-#[derive(Default)]
 pub(crate) struct Records {
     pub records: Vec<u32>,
     pub positions: Vec<u32>,
 }
 
 impl Records {
-    /// Adds the records at these positions of `all`.
-    pub fn extend(&mut self, all: &[u32], positions: Range<usize>) {
-        self.records.extend_from_slice(&all[positions.clone()]);
-        self.positions.extend(positions.start as u32..positions.end as u32);
+    /// The records at these positions of `all`.
+    pub fn new(all: &[u32], positions: &[Range<usize>]) -> Self {
+        // Where vectors grow from a few bytes, glibc's threads end up queuing for one arena.
+        let room = positions.iter().map(Range::len).sum::<usize>().next_multiple_of(16);
+        let mut new = Self { records: Vec::with_capacity(room), positions: Vec::with_capacity(room) };
+        for positions in positions {
+            new.records.extend_from_slice(&all[positions.clone()]);
+            new.positions.extend(positions.start as u32..positions.end as u32);
+        }
+        new
     }
 
     /// Keeps the records that pass `steps`, as plain rows, and returns how many were undecided.
@@ -113,9 +118,7 @@ impl Records {
     /// The records of tie `number` that have the bits of `side`, with their indices here as positions.
     #[simd]
     fn tied<S: Simd>(&self, simd: S, number: u32, side: u32) -> Self {
-        let room = || Vec::with_capacity(self.records.len() + 16);
-        let mut tied = Self { records: room(), positions: room() };
-        tied.extend(&self.records, 0..self.records.len());
+        let mut tied = Self::new(&self.records, std::slice::from_ref(&(0..self.records.len())));
         tied.retain(
             simd,
             #[inline(always)]

@@ -18,6 +18,8 @@ pub(crate) const TILE_ROWS: usize = 64 * LINE_ROWS;
 const SPARSE: usize = 32;
 /// Below one row in this many, picking their bits beats decoding whole lines.
 const THIN: usize = 10;
+/// Room in a list that may grow. Under glibc, a smaller one may lie in another thread's arena, and then grows there.
+const FIRST_ROOM: usize = 512;
 
 /// A bitmap over consecutive lines.
 #[derive(Clone, Debug, Default)]
@@ -180,7 +182,7 @@ impl Rows {
         } else if let Some(Self::Listed(list)) = pieces.last_mut() {
             mask.append_to(list);
         } else if count > 0 {
-            let mut list = Vec::with_capacity(count);
+            let mut list = Vec::with_capacity(FIRST_ROOM.max(2 * count));
             mask.append_to(&mut list);
             pieces.push(Self::Listed(list));
         }
@@ -197,7 +199,7 @@ impl Rows {
         match self {
             Self::Listed(list) => list.clone(),
             Self::Masked(mask) => {
-                let mut list = Vec::with_capacity(mask.count());
+                let mut list = Vec::new();
                 mask.append_to(&mut list);
                 list
             }
@@ -275,7 +277,7 @@ impl Rows {
 
 #[simd]
 fn split_mask<S: Simd>(_: S, mask: &Mask, limit: usize, seams: &[u32]) -> Vec<Rows> {
-    let (mut parts, Range { mut start, end }) = (Vec::new(), mask.span());
+    let (mut parts, Range { mut start, end }) = (Vec::with_capacity(mask.span().len().div_ceil(limit)), mask.span());
     while start < end {
         // The first row that the part has no room for.
         let (mut excess, mut room) = (end, limit);

@@ -158,15 +158,17 @@ impl Task {
 
         let _timer = metrics.refine_time.timer();
         // Neighbouring tiles are refined together, so that their cache misses overlap.
-        let mut records = Records::default();
+        let mut neighbours = Vec::with_capacity(tiles.len());
         for tile in tiles.clone().map(|tile| Some(outcome.tile(*span, tile))).chain([None]) {
             if let Some(Tile::Listed(positions)) = tile {
-                records.extend(outcome.records(), positions);
+                neighbours.push(positions);
                 continue;
             }
+            let mut records = Records::new(outcome.records(), &neighbours);
+            neighbours.clear();
             if !records.records.is_empty() {
                 metrics.refined_rows.add(records.refine(steps, outcome.ties(*span), segment));
-                found(Matches::Records(std::mem::take(&mut records)));
+                found(Matches::Records(records));
             }
             if let Some(Tile::Dense { mut listed, undecided }) = tile {
                 if let Some(mut undecided) = undecided {
