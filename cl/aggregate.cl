@@ -14,7 +14,7 @@
 //   BY_PLANES      for plain counts and sums without groups: a slot's value is that of all 32 rows,
 //                  by one bit count for each plane
 //   SPARSE         for few rows: their bits are picked out of the planes, a row at a time
-//   LOCAL_TABLE, FLOATS, WIDE_ATOMICS
+//   LOCAL_TABLE, FLOATS, WIDE_ATOMICS, PTX_FLOAT_SUMS
 
 #define LOAD(matrix, to, index, from, bits) \
   load_planes(matrices[matrix], to, from, bits, planes, fields + index, span.stride, word);

@@ -39,25 +39,39 @@ INLINE Total read_total(int kind, local const uint *words, uint entries, uint en
   return total;
 }
 
-#ifdef WIDE_ATOMICS
-#define MERGE_WIDE(space)                                           \
-  volatile space ulong *cell = (space ulong *)words + entry;        \
-  for (ulong seen = 0;;) {                                          \
-    ulong merged = merge(kind, total_of(seen), total).low;          \
-    ulong found = atom_cmpxchg(cell, seen, merged);                 \
-    if (found == seen || (kind == MAX64 && found >= merged)) break; \
-    seen = found;                                                   \
-  }
+#ifdef PTX_FLOAT_SUMS
+// OpenCL has no atomic sum of doubles. NVIDIA's own is many times faster than a loop where items meet in a cell.
+#define ADD_FLOAT(window) \
+  if (total.low) asm volatile("red." window ".add.f64 [%0], %1;" ::"l"(cell), "d"(as_double(total.low)) : "memory");
 #else
-#define MERGE_WIDE(space)
+// Takes the cell's value out and puts the sum in, and so on with whatever another item has put there meanwhile.
+// That is about three times as fast as comparing and trying again.
+#define ADD_FLOAT(window)                                       \
+  while (total.low) {                                           \
+    total = merge(kind, total, total_of(atom_xchg(cell, 0UL))); \
+    total.low = atom_xchg(cell, total.low);                     \
+  }
 #endif
 
-// OpenCL C 1.2 has no pointer that serves both address spaces.
-#define DEFINE_ADD_TO(space, name)                                                          \
+#ifdef WIDE_ATOMICS
+#define MERGE_WIDE(space, window)                                       \
+  volatile space ulong *cell = (space ulong *)words + entry;            \
+  if (kind == FLOAT_SUM) {                                              \
+    ADD_FLOAT(window)                                                   \
+  } else {                                                              \
+    for (ulong seen = 0, found; seen < total.low; seen = found)         \
+      if ((found = atom_cmpxchg(cell, seen, total.low)) == seen) break; \
+  }
+#else
+#define MERGE_WIDE(space, window)
+#endif
+
+// OpenCL C 1.2 has no pointer that serves both address spaces. `window` is a space's name in NVIDIA's assembly.
+#define DEFINE_ADD_TO(space, window, name)                                                  \
   INLINE void name(int kind, space uint *words, uint entries, uint entry, Total total) {    \
     uint low = total.low, middle = total.low >> 32, high = total.high;                      \
     if (kind >= MAX64) {                                                                    \
-      if (total.low) { MERGE_WIDE(space) }                                                  \
+      MERGE_WIDE(space, window)                                                             \
     } else if (kind == MAX32) {                                                             \
       if (low) atomic_max(words + entry, low);                                              \
     } else {                                                                                \
@@ -66,5 +80,5 @@ INLINE Total read_total(int kind, local const uint *words, uint entries, uint en
       if (kind == SUM96 && high) atomic_add(words + 2 * entries + entry, high);             \
     }                                                                                       \
   }
-DEFINE_ADD_TO(local, add_to_local)
-DEFINE_ADD_TO(global, add_to_global)
+DEFINE_ADD_TO(local, "shared", add_to_local)
+DEFINE_ADD_TO(global, "global", add_to_global)

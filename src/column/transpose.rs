@@ -227,7 +227,7 @@ fn join_bytes<S: Simd, const SIZE: usize>(simd: S, bytes: &LineBytes, used: usiz
     }
 }
 
-/// Cuts codes of `SIZE` bytes into those.
+/// Splits codes of `SIZE` bytes into one array for each byte.
 #[inline(always)]
 fn split_bytes<S: Simd, const SIZE: usize>(simd: S, room: &mut LineCodes) {
     for index in 0..LINE_ROWS / Vector::<S>::LEN {

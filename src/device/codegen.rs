@@ -7,6 +7,7 @@ use std::sync::Arc;
 use datafusion::arrow::buffer::ScalarBuffer;
 
 use super::discovery::Info;
+use super::programs::MAX_GROUP_SIZE;
 use super::{DeviceError, Result};
 use crate::program::{Aggregation, Fold, KeySet, Node, Totals};
 
@@ -19,6 +20,8 @@ const MAX_SLOTS: usize = 48;
 const COPIED_TABLE_BYTES: usize = 24 << 10;
 /// One copy for each work item that runs in lockstep.
 const MAX_COPIES: usize = 32;
+/// One for each work item, as 64-bit totals take several steps, which others can interrupt.
+const MAX_WIDE_COPIES: usize = MAX_GROUP_SIZE;
 
 #[derive(Clone)]
 pub(super) enum Constant {
@@ -161,7 +164,8 @@ impl AggregateKernel {
             _ if table_bytes as u64 + 1024 > info.local_memory.min(64 << 10) => 0,
             None => 1,
             Some(_) => {
-                1 << (COPIED_TABLE_BYTES.min(info.local_memory as usize / 2) / table_bytes).clamp(1, MAX_COPIES).ilog2()
+                let most = if wide_atomics { MAX_WIDE_COPIES } else { MAX_COPIES };
+                1 << (COPIED_TABLE_BYTES.min(info.local_memory as usize / 2) / table_bytes).clamp(1, most).ilog2()
             }
         };
         let group = program.group.map_or("0".into(), |group| format!("v{group}"));
@@ -179,6 +183,7 @@ impl AggregateKernel {
             ("LOCAL_TABLE", copies > 0),
             ("FLOATS", floats),
             ("WIDE_ATOMICS", wide_atomics),
+            ("PTX_FLOAT_SUMS", floats && info.ptx_float_sums),
         ];
         for (name, _) in switches.iter().filter(|(_, on)| *on) {
             definitions += &format!("#define {name}\n");

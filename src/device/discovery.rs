@@ -2,12 +2,12 @@
 
 use std::path::Path;
 use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
 
 use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_DENORM};
 use opencl3::error_codes::ClError;
 use opencl3::platform::{Platform, get_platforms};
 
-use super::exit::EXIT_LIMIT;
 use super::{Device, on_thread};
 
 /// What opencl3 reports where the OpenCL library cannot be loaded.
@@ -35,6 +35,8 @@ pub(crate) struct Info {
     /// Doubles, and singles that keep their subnormals, so that results equal the host's.
     pub(super) floats: bool,
     pub(super) wide_atomics: bool,
+    /// Whether its compiler takes NVIDIA's assembly, and that has an atomic sum of doubles.
+    pub(super) ptx_float_sums: bool,
     /// A rough guess in billions of rows a second, to share work by.
     pub speed: f64,
 }
@@ -44,6 +46,8 @@ pub(crate) struct Found {
     /// Where there is no GPU: the likely cause, and what to do.
     pub advice: Option<String>,
 }
+
+const SEARCH_LIMIT: Duration = Duration::from_secs(10);
 
 static FOUND: OnceLock<Found> = OnceLock::new();
 
@@ -58,7 +62,7 @@ struct SearchGuard(mpsc::Receiver<()>);
 
 impl Drop for SearchGuard {
     fn drop(&mut self) {
-        _ = self.0.recv_timeout(EXIT_LIMIT);
+        _ = self.0.recv_timeout(SEARCH_LIMIT);
     }
 }
 
@@ -147,6 +151,8 @@ fn describe(platform: &Platform, id: opencl3::device::Device) -> Result<Info, Cl
         max_group: id.max_work_group_size()?,
         floats: extensions.contains("cl_khr_fp64") && id.single_fp_config()? & CL_FP_DENORM != 0,
         wide_atomics: extensions.contains("cl_khr_int64_base_atomics"),
+        ptx_float_sums: platform.name()? == "NVIDIA CUDA"
+            && id.compute_capability_major_nv().is_ok_and(|major| major >= 6),
         speed: match kind {
             Kind::Gpu => f64::from(units) * 10.0,
             Kind::IntegratedGpu => 40.0,

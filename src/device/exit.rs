@@ -1,15 +1,13 @@
 //! Keeps the process from running a driver's destructors while the driver is at work, which crashes it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::discovered;
 
-pub(super) const EXIT_LIMIT: Duration = Duration::from_secs(10);
-
+/// The watchdog ends the wait for a driver that hangs.
 extern "C" fn wait_for_drivers() {
-    let deadline = Instant::now() + EXIT_LIMIT;
     for device in discovered().iter().flat_map(|found| &found.devices) {
-        while device.is_busy() && device.health.lost().is_none() && Instant::now() < deadline {
+        while device.is_busy() && device.health.lost().is_none() {
             std::thread::sleep(Duration::from_millis(1));
         }
     }

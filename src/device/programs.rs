@@ -31,7 +31,7 @@ const MAX_BACKGROUND_BUILDS: usize = 4;
 const ITEM_ROWS: usize = 128;
 
 /// Larger groups wait longer at each barrier, and fewer of them fit a compute unit's registers.
-const MAX_GROUP_SIZE: usize = 128;
+pub(super) const MAX_GROUP_SIZE: usize = 128;
 /// A few tiles for each work group spread its start-up cost, and still even out the load.
 const GROUPS_PER_GPU_UNIT: usize = 128;
 const GROUPS_PER_CORE: usize = 4;

@@ -71,11 +71,44 @@ async fn a_correlation_has_the_state_that_stocks_final_aggregate_merges() {
         ("JOIN d ON k = weight", true),
         ("JOIN d ON k = weight GROUP BY key % 2 ORDER BY key % 2", true),
     ] {
-        let columns = "round(corr(a, f), 7), round(corr(n, m), 7), round(covar(a, f), 5), round(regr_slope(f, n), 7)";
+        let columns = "round(corr(a, n), 7), corr(a, k / 4), round(covar(a, f), 5), round(regr_slope(a, n), 7)";
         let query = format!("SELECT {columns} FROM t {rest}");
         let found = run(&cpu, &query).await;
         let expected = (text(&stock, &query).await, on_codes);
         assert_eq!((found.text(), found.has("BwdAggregateExec")), expected, "{query}\n{}", found.explain());
+    }
+}
+
+#[tokio::test]
+async fn constants_outliers_and_tiny_floats_keep_their_moments() {
+    let context = session(on_cpu());
+    let table = "CREATE TABLE t AS SELECT value AS v, value % 3 AS k, 0.1 AS constant, value * 1e-170 AS tiny,
+        CASE WHEN value = 0 THEN -4000000000 ELSE value / 999 END AS outlier FROM range(1001)";
+    text(&context, &format!("{table}; SELECT * FROM bwd_decompose('t')")).await;
+    for (query, expected) in [
+        ("regr_slope(v, constant) FROM t GROUP BY ROLLUP (k) ORDER BY k DESC LIMIT 1", "NULL"),
+        ("round(regr_avgx(v, outlier), 12) FROM t WHERE v > 0", "0.002"),
+        ("round(regr_slope(tiny, v) * 1e170, 9) FROM t", "1.0"),
+    ] {
+        assert_eq!(text(&context, &format!("SELECT {query}")).await, expected, "{query}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn float_sums_lose_nothing_where_work_items_meet() {
+    let context = session(on_device());
+    // Eighths sum exactly in any order.
+    let sums = |key: &str| format!("SELECT sum(x * x) FROM (SELECT sum(a / 8.0 * n) AS x FROM t GROUP BY {key})");
+    let keys = ["k", "CASE WHEN a < 500 THEN 0 ELSE id % 100 END", "CASE WHEN a < 500 THEN 0 ELSE id % 20000 END"];
+    text(&context, TABLE).await;
+    let mut expected = Vec::new();
+    for key in keys {
+        expected.push(text(&context, &sums(key)).await);
+    }
+    text(&context, "SELECT * FROM bwd_decompose('t')").await;
+    for (key, expected) in keys.into_iter().zip(expected) {
+        let found = run(&context, &sums(key)).await;
+        assert_eq!((found.text(), found.metric("device_rows")), (expected, 100_000), "{key}\n{}", found.explain());
     }
 }
 

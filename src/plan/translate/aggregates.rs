@@ -180,7 +180,7 @@ impl Grouped {
                 }
                 (Function::Moments(statistic), _, false) => {
                     let values = arguments.iter().map(|argument| numbers.value(argument)).collect::<Translated<_>>()?;
-                    Output::Moments(numbers.builder.moments(statistic, values, filter, &mut floats)?)
+                    Output::Moments(numbers.builder.moments((statistic, call), values, filter, &mut floats)?)
                 }
                 (function @ (Function::Sum | Function::Avg), [argument], false) => {
                     let value = numbers.value(argument)?;

@@ -54,23 +54,22 @@ impl Statistic {
     }
 }
 
-/// One argument of a statistic, which is `origin + scale * word`.
-#[derive(Clone, Copy)]
-struct Side {
-    origin: f64,
-    scale: f64,
-    sum: usize,
-}
-
 pub(super) struct Moments {
     statistic: Statistic,
-    /// Whether its sums and products are slots of integers, and not places in [`FloatMoments`].
-    is_exact: bool,
+    words: Words,
     count: usize,
-    /// A variance has its argument twice.
-    sides: [Side; 2],
-    /// Of each side with each.
+    /// Each argument's sum; a variance has its one twice. For floats, these and `products` are places in [`FloatMoments`].
+    sums: [usize; 2],
+    /// Of each argument with each.
     products: [[usize; 2]; 2],
+}
+
+/// What is summed for each argument.
+#[derive(Clone, Copy)]
+enum Words {
+    Integers([Fraction; 2]),
+    /// The distances from these origins.
+    Floats([f64; 2]),
 }
 
 /// A program's distinct moments of floats. They take its last slots, which nothing else reads, so those can change.
@@ -110,7 +109,7 @@ fn products_of(both: [usize; 2], mut product: impl FnMut([usize; 2]) -> usize) -
 impl Builder {
     pub fn moments(
         &mut self,
-        statistic: Statistic,
+        (statistic, call): (Statistic, &AggregateCall),
         arguments: Vec<Value>,
         rows: Predicate,
         floats: &mut FloatMoments,
@@ -121,27 +120,32 @@ impl Builder {
         };
         let rows = arguments.into_iter().fold(rows, |rows, value| rows.and(value.valid));
         let count = self.slot(Fold::Count, &rows);
-        if let (Some(first), Some(last)) = (exactly(first), exactly(last)) {
-            let sides = [first, last].map(|Fraction { int, divisor, .. }| {
-                let (word, [origin, scale]) = (self.raw(int), [int.offset, int.scale].map(|n| n as f64 / divisor));
-                Side { origin, scale, sum: self.slot(Fold::Sum(word), &rows) }
-            });
-            let products = products_of([self.raw(first.int), self.raw(last.int)], |[a, b]| {
+        let fractions = exactly(first).zip(exactly(last)).map(<[_; 2]>::from);
+        // These are NULL just where an argument is constant, which the rounding in merging means would hide.
+        if matches!(statistic, Statistic::Correlation | Statistic::Regression)
+            && call.is_partial
+            && !fractions.is_some_and(|both| both.iter().all(|fraction| fraction.divisor == 1.0))
+        {
+            return refuse("stock would merge its rounded means");
+        }
+        if let Some(fractions) = fractions {
+            let words = fractions.map(|fraction| self.raw(fraction.int));
+            let sums = words.map(|word| self.slot(Fold::Sum(word), &rows));
+            let products = products_of(words, |[a, b]| {
                 let product = self.apply(Operator::Multiply, a, b);
                 self.slot(Fold::Sum(product), &rows)
             });
-            return Ok(Moments { statistic, is_exact: true, count, sides, products });
+            return Ok(Moments { statistic, words: Words::Integers(fractions), count, sums, products });
         } else if !first.bounds.iter().chain(&last.bounds).all(|bound| bound.abs() <= MAX_FLOAT) {
             return refuse("it takes the variance of floats that may be huge, infinite or NaN");
         }
-        let sides = [first, last].map(|Float { node, bounds, .. }| {
-            let origin = bounds[0].max(0.0).min(bounds[1]);
-            let constant = self.constant(origin.to_bits());
-            let distance = self.apply(Operator::FloatSubtract, node, constant);
-            Side { origin, scale: 1.0, sum: position_or_push(&mut floats.distances, (count, distance)) }
+        let origins = [first, last].map(|Float { bounds, .. }| bounds[0].max(0.0).min(bounds[1]));
+        let sums = [(first, origins[0]), (last, origins[1])].map(|(float, origin)| {
+            let origin = self.constant(origin.to_bits());
+            position_or_push(&mut floats.distances, (count, self.apply(Operator::FloatSubtract, float.node, origin)))
         });
-        let products = products_of(sides.map(|side| side.sum), |pair| position_or_push(&mut floats.products, pair));
-        Ok(Moments { statistic, is_exact: false, count, sides, products })
+        let products = products_of(sums, |pair| position_or_push(&mut floats.products, pair));
+        Ok(Moments { statistic, words: Words::Floats(origins), count, sums, products })
     }
 }
 
@@ -177,24 +181,32 @@ impl FloatMoments {
         }
     }
 
-    /// The sum of the distance or, after those, of the product with this `index`.
-    fn total(&self, totals: &Totals, index: usize, group: usize) -> f64 {
-        f64::from_bits(totals.get(group, self.first_slot + index) as u64)
+    fn sum(&self, totals: &Totals, distance: usize, group: usize) -> f64 {
+        f64::from_bits(totals.get(group, self.first_slot + distance) as u64)
+    }
+
+    fn sum_of_products(&self, totals: &Totals, product: usize, group: usize) -> f64 {
+        self.sum(totals, self.distances.len() + product, group)
     }
 
     fn mean(&self, totals: &Totals, distance: usize, group: usize) -> f64 {
-        self.total(totals, distance, group) / totals.get(group, self.distances[distance].0).max(1) as u64 as f64
+        self.sum(totals, distance, group) / totals.get(group, self.distances[distance].0).max(1) as u64 as f64
     }
 
     fn spread(&self, totals: &Totals, product: usize, group: usize) -> f64 {
-        let ([a, b], products) = (self.products[product], self.total(totals, self.distances.len() + product, group));
-        products - self.total(totals, a, group) * self.mean(totals, b, group)
+        let [a, b] = self.products[product];
+        self.sum_of_products(totals, product, group) - self.sum(totals, a, group) * self.mean(totals, b, group)
+    }
+
+    /// Squares that underflow tell nothing.
+    fn is_constant(&self, totals: &Totals, square: usize, group: usize) -> bool {
+        self.sum_of_products(totals, square, group) > 0.0 && self.spread(totals, square, group) <= 0.0
     }
 
     /// The groups' means, unless these `totals` of distances from `centres` tell every variance well enough.
     pub fn recentre(&self, centres: &Centres, totals: &Totals, groups: usize) -> Option<Centres> {
         let cancels = |product: usize, group: usize| {
-            let ([a, b], squares) = (self.products[product], self.total(totals, self.distances.len() + product, group));
+            let ([a, b], squares) = (self.products[product], self.sum_of_products(totals, product, group));
             a == b
                 && totals.get(group, self.distances[a].0) > 1
                 && squares > MAX_CANCELLATION * self.spread(totals, product, group).max(0.0)
@@ -230,28 +242,34 @@ impl FloatMoments {
         (totals, centres): (&Totals, &Centres),
         groups: &[usize],
     ) -> Vec<ArrayRef> {
-        let &Moments { statistic, is_exact, count, sides, products } = moments;
+        let &Moments { statistic, words, count, sums, products } = moments;
         let rows = |group: usize| totals.get(group, count) as u64;
-        let mean = |Side { origin, scale, sum }, group: usize| match is_exact {
-            true => origin + scale * (totals.get(group, sum) as f64 / rows(group).max(1) as f64),
-            false => origin + centres.get(sum, group) + self.mean(totals, sum, group),
+        let mean = |side: usize, group: usize| match words {
+            Words::Integers(fractions) => {
+                let (Fraction { int, divisor, .. }, rows) = (fractions[side], rows(group));
+                let sum = int.offset * i128::from(rows) + int.scale * totals.get(group, sums[side]) as i128;
+                sum as f64 / rows.max(1) as f64 / divisor
+            }
+            Words::Floats(origins) => {
+                origins[side] + centres.get(sums[side], group) + self.mean(totals, sums[side], group)
+            }
         };
-        let spread = |a: usize, b: usize, group: usize| {
-            let spread = if is_exact {
-                let slots = [count, sides[a].sum, sides[b].sum, products[a][b]];
-                exact_spread(slots.map(|slot| totals.get(group, slot))) * sides[a].scale * sides[b].scale
-            } else {
-                // Rounding must not make a variance negative, or a constant vary with the other side.
-                let [first, second] = [a, b].map(|side| self.spread(totals, products[side][side], group));
-                if first > 0.0 && second > 0.0 { self.spread(totals, products[a][b], group) } else { 0.0 }
-            };
-            // Stock's is never -0.0.
-            spread + 0.0
+        let spread = |a: usize, b: usize, group: usize| match words {
+            Words::Integers(fractions) => {
+                let slots = [count, sums[a], sums[b], products[a][b]];
+                let scales = [a, b].map(|side| fractions[side].int.scale as f64 / fractions[side].divisor);
+                // Stock's is never -0.0.
+                exact_spread(slots.map(|slot| totals.get(group, slot))) * scales[0] * scales[1] + 0.0
+            }
+            // Rounding must not make a constant vary with the other side, or a variance negative.
+            _ if [a, b].iter().any(|&side| self.is_constant(totals, products[side][side], group)) => 0.0,
+            _ if products[a][b] == products[a][a] => self.spread(totals, products[a][b], group).max(0.0),
+            _ => self.spread(totals, products[a][b], group),
         };
-        let sum = |side: usize, group: usize| rows(group) as f64 * mean(sides[side], group);
+        let sum = |side: usize, group: usize| rows(group) as f64 * mean(side, group);
         let value = |term: Term, group: usize| match term {
             Term::Zero => 0.0,
-            Term::Mean(side) => mean(sides[side], group),
+            Term::Mean(side) => mean(side, group),
             Term::Spread(a, b) => spread(a, b, group),
             Term::Sum(side) => sum(side, group),
             // Stock subtracts this very product again.
