@@ -7,7 +7,6 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::functions_aggregate::correlation::Correlation;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode, PhysicalGroupBy, evaluate_group_by};
 use datafusion::physical_plan::empty::EmptyExec;
@@ -53,10 +52,6 @@ impl BwdGroupingSetsExec {
     pub fn plan(plan: &Plan, (partial, first): (&Plan, &AggregateExec), input: &Input) -> Translated<Plan> {
         let (stock, mode) = (first.group_expr(), AggregateMode::Partial);
         let by_all = regrouped(first, mode, PhysicalGroupBy::new_single(stock.expr().to_vec()), first.input().clone())?;
-        // Without keys, a correlation has another state than the final aggregate merges.
-        if stock.expr().is_empty() && first.aggr_expr().iter().any(|call| call.fun().inner().is::<Correlation>()) {
-            return refuse("its grouping sets have no keys");
-        }
         let Some(fused) = fuse_partial_aggregate(&by_all, &by_all) else { return refuse("it has grouping sets") };
         let groups = statistics(&fused).and_then(|known| known.num_rows.get_value().copied()).unwrap_or(usize::MAX);
         // The groups of joined columns are not known yet.

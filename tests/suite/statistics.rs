@@ -68,10 +68,10 @@ async fn a_correlation_has_the_state_that_stocks_final_aggregate_merges() {
     for (rest, on_codes) in [
         ("GROUP BY ROLLUP (k) ORDER BY k", true),
         ("GROUP BY GROUPING SETS (())", false),
-        ("JOIN d ON k = weight", true),
+        ("JOIN d ON k = weight", false),
         ("JOIN d ON k = weight GROUP BY key % 2 ORDER BY key % 2", true),
     ] {
-        let columns = "round(corr(a, n), 7), corr(a, k / 4), round(covar(a, f), 5), round(regr_slope(a, n), 7)";
+        let columns = "round(corr(a, n), 7), corr(a, k / 4 + 7), round(covar(a, f), 5), round(regr_slope(a, n), 7)";
         let query = format!("SELECT {columns} FROM t {rest}");
         let found = run(&cpu, &query).await;
         let expected = (text(&stock, &query).await, on_codes);

@@ -39,6 +39,15 @@ enum Term {
 }
 
 impl Statistic {
+    /// Some are NULL just where an argument is constant, which must not vary by the rounding in stock's merging.
+    fn merges_safely(self, call: &AggregateCall, are_whole: bool) -> bool {
+        match self {
+            Self::Variance | Self::Covariance => true,
+            Self::Regression => are_whole,
+            Self::Correlation => are_whole && call.is_grouped,
+        }
+    }
+
     /// What follows the count in stock's state.
     fn terms(self, call: &AggregateCall) -> &'static [Term] {
         use Term::*;
@@ -56,7 +65,7 @@ impl Statistic {
 
 pub(super) struct Moments {
     statistic: Statistic,
-    words: Words,
+    summed: Summed,
     count: usize,
     /// Each argument's sum; a variance has its one twice. For floats, these and `products` are places in [`FloatMoments`].
     sums: [usize; 2],
@@ -66,7 +75,7 @@ pub(super) struct Moments {
 
 /// What is summed for each argument.
 #[derive(Clone, Copy)]
-enum Words {
+enum Summed {
     Integers([Fraction; 2]),
     /// The distances from these origins.
     Floats([f64; 2]),
@@ -121,12 +130,9 @@ impl Builder {
         let rows = arguments.into_iter().fold(rows, |rows, value| rows.and(value.valid));
         let count = self.slot(Fold::Count, &rows);
         let fractions = exactly(first).zip(exactly(last)).map(<[_; 2]>::from);
-        // These are NULL just where an argument is constant, which the rounding in merging means would hide.
-        if matches!(statistic, Statistic::Correlation | Statistic::Regression)
-            && call.is_partial
-            && !fractions.is_some_and(|both| both.iter().all(|fraction| fraction.divisor == 1.0))
-        {
-            return refuse("stock would merge its rounded means");
+        let are_whole = fractions.is_some_and(|both| both.iter().all(|fraction| fraction.divisor == 1.0));
+        if call.is_partial && !statistic.merges_safely(call, are_whole) {
+            return refuse("merging its states would round their means");
         }
         if let Some(fractions) = fractions {
             let words = fractions.map(|fraction| self.raw(fraction.int));
@@ -135,7 +141,7 @@ impl Builder {
                 let product = self.apply(Operator::Multiply, a, b);
                 self.slot(Fold::Sum(product), &rows)
             });
-            return Ok(Moments { statistic, words: Words::Integers(fractions), count, sums, products });
+            return Ok(Moments { statistic, summed: Summed::Integers(fractions), count, sums, products });
         } else if !first.bounds.iter().chain(&last.bounds).all(|bound| bound.abs() <= MAX_FLOAT) {
             return refuse("it takes the variance of floats that may be huge, infinite or NaN");
         }
@@ -145,7 +151,7 @@ impl Builder {
             position_or_push(&mut floats.distances, (count, self.apply(Operator::FloatSubtract, float.node, origin)))
         });
         let products = products_of(sums, |pair| position_or_push(&mut floats.products, pair));
-        Ok(Moments { statistic, words: Words::Floats(origins), count, sums, products })
+        Ok(Moments { statistic, summed: Summed::Floats(origins), count, sums, products })
     }
 }
 
@@ -242,20 +248,20 @@ impl FloatMoments {
         (totals, centres): (&Totals, &Centres),
         groups: &[usize],
     ) -> Vec<ArrayRef> {
-        let &Moments { statistic, words, count, sums, products } = moments;
+        let &Moments { statistic, summed, count, sums, products } = moments;
         let rows = |group: usize| totals.get(group, count) as u64;
-        let mean = |side: usize, group: usize| match words {
-            Words::Integers(fractions) => {
+        let mean = |side: usize, group: usize| match summed {
+            Summed::Integers(fractions) => {
                 let (Fraction { int, divisor, .. }, rows) = (fractions[side], rows(group));
                 let sum = int.offset * i128::from(rows) + int.scale * totals.get(group, sums[side]) as i128;
                 sum as f64 / rows.max(1) as f64 / divisor
             }
-            Words::Floats(origins) => {
+            Summed::Floats(origins) => {
                 origins[side] + centres.get(sums[side], group) + self.mean(totals, sums[side], group)
             }
         };
-        let spread = |a: usize, b: usize, group: usize| match words {
-            Words::Integers(fractions) => {
+        let spread = |a: usize, b: usize, group: usize| match summed {
+            Summed::Integers(fractions) => {
                 let slots = [count, sums[a], sums[b], products[a][b]];
                 let scales = [a, b].map(|side| fractions[side].int.scale as f64 / fractions[side].divisor);
                 // Stock's is never -0.0.
